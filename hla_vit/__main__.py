@@ -1,0 +1,4 @@
+from hla_vit.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,26 @@
+"""Numbers as people read them, and users' text kept as text wherever it is shown."""
+
+from typing import Any
+
+
+def percent(share: float | None) -> str:
+    return "n/a" if share is None else f"{share:.2%}"
+
+
+def with_interval(scores: dict[str, Any]) -> str:
+    if not scores["count"]:
+        return "n/a"
+    low, high = scores["interval"]
+    return f"{percent(scores['accuracy'])} (95% interval {100 * low:.1f} to {100 * high:.1f})"
+
+
+def spreadsheet_text(cell: str) -> str:
+    """A leading apostrophe keeps a spreadsheet from running a cell as a formula."""
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) or cell[:1] in ("\t", "\r") else cell
+
+
+def printable(text: str) -> str:
+    """Without control characters, which a terminal would obey."""
+    return "".join(
+        letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in text
+    )
