@@ -1,0 +1,1 @@
+"""The network, its pretrained backbones and its saved form."""
