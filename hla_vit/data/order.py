@@ -1,0 +1,53 @@
+"""The images and random draws of a step, as a pure function of the seed and the step."""
+
+import numpy as np
+
+_SHUFFLE, _CLASS_CYCLE, _NOISE = range(3)
+
+
+def _random(*key: int) -> np.random.RandomState:
+    """RandomState, because NumPy promises that its streams never change."""
+    return np.random.RandomState(key)
+
+
+class SampleOrder:
+    def __init__(
+        self, labels: np.ndarray, batch_size: int, seed: int, balance: bool, subset: float = 1.0
+    ) -> None:
+        self.batch_size, self.seed, self.balance = batch_size, seed, balance
+        by_class = np.split(np.argsort(labels, kind="stable"), np.cumsum(np.bincount(labels))[:-1])
+        by_class = [rows for rows in by_class if len(rows)]
+        if subset < 1:  # The same images for every seed, so that seeds differ in nothing else.
+            by_class = [
+                _random(0).permutation(rows)[: max(1, round(subset * len(rows)))] for rows in by_class
+            ]
+        self._cycles = [
+            _random(seed, _CLASS_CYCLE, label).permutation(rows) for label, rows in enumerate(by_class)
+        ]
+        self.images = sum(map(len, by_class))
+        self.steps_per_epoch = -(-self.images // batch_size)
+        self._cached: tuple[int, np.ndarray] = (-1, np.empty(0))
+
+    def _epoch(self, epoch: int) -> np.ndarray:
+        slots = self.steps_per_epoch * self.batch_size
+        if self.balance:
+            # Each class goes on through its own cycle, so a large one is covered over several epochs.
+            turns, labels = np.divmod(np.arange(epoch * slots, (epoch + 1) * slots), len(self._cycles))
+            sizes = np.array([len(cycle) for cycle in self._cycles])
+            rows = np.concatenate(self._cycles)[(np.cumsum(sizes) - sizes)[labels] + turns % sizes[labels]]
+        else:
+            rows = np.concatenate(self._cycles)
+        # The last batch is filled from the epoch's start: shapes stay static and no image is dropped.
+        return np.resize(_random(self.seed, _SHUFFLE, epoch).permutation(rows), slots)
+
+    def rows(self, step: int) -> np.ndarray:
+        """The global batch of a step, counted from 0."""
+        epoch, position = divmod(step, self.steps_per_epoch)
+        if self._cached[0] != epoch:
+            self._cached = epoch, self._epoch(epoch)
+        return self._cached[1][position * self.batch_size : (position + 1) * self.batch_size]
+
+    def noise(self, step: int, width: int) -> np.ndarray:
+        """Uniform draws for the global batch. An image's first draws don't depend on `width`."""
+        draws = _random(self.seed, _NOISE, step).randint(0, 1 << 24, (width, self.batch_size), np.int32)
+        return (draws.T / (1 << 24)).astype(np.float32)
