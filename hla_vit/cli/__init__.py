@@ -1,0 +1,55 @@
+"""The `hla-vit` command. Each subcommand is a module, imported only when it runs."""
+
+import os
+import signal
+import sys
+import time
+from collections.abc import Sequence
+from importlib import import_module
+
+import hla_vit
+from hla_vit.errors import UserError
+from hla_vit.text import printable
+
+COMMANDS = {
+    "pack": "Pack a dataset into WebDataset shards",
+    "verify": "Check every byte of a pack",
+    "train": "Train, or resume, a run",
+    "eval": "Score a model on a pack",
+    "templates": "Write out the launcher and SLURM files",
+}
+_SECONDS_FOR_THE_FIRST_RANK = 3
+
+
+def _usage() -> str:
+    lines = "\n".join(f"  {name:<10} {summary}" for name, summary in COMMANDS.items())
+    return f"usage: hla-vit COMMAND [options]\n\n{hla_vit.__doc__}\n\n{lines}\n\nEach command has --help."
+
+
+def _dispatch(arguments: Sequence[str]) -> None:
+    command, *rest = arguments or ["--help"]
+    if command in ("-h", "--help", "--version"):
+        print(hla_vit.__version__ if command == "--version" else _usage())
+    elif command in COMMANDS:
+        import_module(f"hla_vit.cli.{command}").run(rest)
+    else:
+        raise UserError(f"There is no command '{command}'. Choose one of {', '.join(COMMANDS)}.")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # So that cleanup runs.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages for CPU tensors; torch reads it once.
+    try:
+        _dispatch(sys.argv[1:] if arguments is None else arguments)
+    except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
+    except (UserError, OSError) as error:
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            # If the first rank fails alike, the launcher ends this one meanwhile, and the cause is said once.
+            time.sleep(_SECONDS_FOR_THE_FIRST_RANK)
+        print(f"error: {printable(str(error))}", file=sys.stderr, flush=True)
+        sys.exit(1)
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(128 + signal.SIGINT)

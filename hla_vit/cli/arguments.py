@@ -1,0 +1,31 @@
+"""Parsing shared by the commands that have no training config."""
+
+import argparse
+from typing import NoReturn
+
+from hla_vit.cli import COMMANDS
+from hla_vit.errors import UserError
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, epilog: str | None = None) -> None:
+        super().__init__(
+            f"hla-vit {command}", description=f"{COMMANDS[command]}.", epilog=epilog, allow_abbrev=False
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. `{self.prog} --help` lists the options.")
+
+    def add_precision(self) -> None:
+        self.add_argument(
+            "--precision",
+            choices=("auto", "bf16", "fp16", "fp32"),
+            default="auto",
+            help="auto: the 16-bit type that the hardware accelerates, else fp32",
+        )
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number above 0")
+    return int(text)

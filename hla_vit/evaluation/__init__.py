@@ -1,0 +1,1 @@
+"""Scores of a network on a pack."""

@@ -1,0 +1,127 @@
+"""Terminal output: live on a terminal, plain lines in a log file."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
+
+from hla_vit.data import summary
+from hla_vit.data.index import Pack
+from hla_vit.data.labels import SPLITS
+from hla_vit.events import Event, Finished, Logged, Notice, Started, Stopped
+from hla_vit.text import percent, printable, with_interval
+
+
+def console(stderr: bool = False) -> Console:
+    on_terminal = (sys.stderr if stderr else sys.stdout).isatty()
+    return Console(
+        stderr=stderr, markup=False, emoji=False, highlight=False, width=None if on_terminal else 200
+    )
+
+
+def say(text: str) -> None:
+    print(printable(text), flush=True)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> Table:
+    """The first `left` columns are text, the others numbers."""
+    result = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for index, heading in enumerate(headings):
+        result.add_column(
+            Text(printable(heading)), justify="left" if index < left else "right", overflow="fold"
+        )
+    for row in rows:
+        result.add_row(*(Text(printable(str(cell))) for cell in row))
+    return result
+
+
+def progress_bar() -> Progress:
+    output = console()
+    columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+    return Progress(
+        *columns, console=output, transient=True, disable=not output.is_terminal, refresh_per_second=2
+    )
+
+
+def show_pack(pack: Pack) -> None:
+    manifest, pixels = pack.manifest, pack.pixels
+    say(
+        f"{pack.folder}: {summary.TITLES.get(manifest['dataset'], manifest['dataset'])}, labels: "
+        f"{manifest['label_rule']}, {pixels.size}x{pixels.size} {'grey' if pixels.grey else 'RGB'}"
+    )
+    rows = [[name, *(f"{manifest['counts'][split][name]:,}" for split in SPLITS)] for name in pack.classes]
+    console().print(
+        table(["class", *SPLITS], [*rows, ["total", *(f"{pack.count(split):,}" for split in SPLITS)]])
+    )
+    say("\n".join(summary.findings(pack)))
+
+
+def headline(name: str, scores: dict[str, Any]) -> str:
+    return (
+        f"{name}: accuracy {with_interval(scores)} on {scores['count']:,} images, "
+        f"mean class accuracy {percent(scores['mean_class_accuracy'])}"
+    )
+
+
+def _step_line(record: dict[str, Any]) -> str:
+    loss = "not finite" if record["loss"] is None else f"{record['loss']:.4f}"
+    line = (
+        f"epoch {record['epoch']:.2f}  loss {loss}  lr {record['lr']:.2e}  "
+        f"{record['images_per_s']:,.1f} images/s  data wait {record['data_wait']:.1%}"
+    )
+    if record["skipped_steps"]:
+        line += f"  {record['skipped_steps']} steps skipped"
+    return line + (f"  val {percent(record['val_accuracy'])}" if "val_accuracy" in record else "")
+
+
+def _say_started(event: Started) -> None:
+    facts = event.description
+    ranks = f"{facts['world_size']} x {facts['device']}" + f" ({facts['parallelism']})" * (
+        facts["parallelism"] != "none"
+    )
+    say(
+        f"Training '{facts['preset']}' ({facts['parameters'] / 1e6:.2f}M parameters) on "
+        f"{facts['training_images']:,} images{', balanced,' * facts['balanced']} for {event.total_steps:,} steps\n"
+        f"{ranks}, {facts['precision']}, BatchNorm {facts['batch_norm']}{', compiled' * facts['compiled']}"
+    )
+    if event.step:
+        say(f"Resuming from the checkpoint of step {event.step:,}.")
+
+
+def _say_finished(event: Finished) -> None:
+    result = event.result
+    for name in ("val", "test"):
+        if name in result:
+            say(headline(name, result[name]))
+    if best := result.get("best_on_test"):
+        say(f"best on test: {percent(best['accuracy'])}. {best['note']}")
+    if result["data"]["synthetic"]:
+        say("These faces are synthetic: the scores show that everything works, and nothing about real faces.")
+    say(f"The weights of step {result['selected_step']:,} and the results are in {event.folder}")
+
+
+def show_training(events: Iterable[Event]) -> None:
+    with progress_bar() as bar:
+        task, total = bar.add_task("starting", total=None), 0
+        for event in events:
+            match event:
+                case Notice(text):
+                    say(text)
+                case Started(_, step, total):
+                    _say_started(event)
+                    bar.reset(task, total=total, completed=step, description="training")
+                case Logged(record):
+                    bar.update(
+                        task, completed=record["step"], description=_step_line(record).partition("  data")[0]
+                    )
+                    if bar.disable or "val_accuracy" in record:
+                        say(f"step {record['step']:>{len(str(total))}}/{total}  {_step_line(record)}")
+                case Stopped(step):
+                    say(f"Stopped and saved at step {step:,}. The same command resumes.")
+                case Finished():
+                    _say_finished(event)

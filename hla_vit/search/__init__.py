@@ -1,0 +1,1 @@
+"""Hyperparameter search and the experiments of the paper."""

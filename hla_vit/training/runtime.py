@@ -1,0 +1,259 @@
+"""Ranks, devices and gradient exchange: the only module that knows Accelerate and DeepSpeed."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from importlib.util import find_spec
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, DeepSpeedPlugin
+from accelerate.utils import DistributedDataParallelKwargs, InitProcessGroupKwargs, patch_environment
+from torch import Tensor, nn
+
+from hla_vit import hardware
+from hla_vit.config import TrainConfig
+from hla_vit.cores import usable_cores
+from hla_vit.errors import UserError
+from hla_vit.training import launcher
+
+Result = TypeVar("Result")
+# Starting may include copying a dataset to each node.
+STARTUP_PATIENCE = 12
+
+
+class Runtime:
+    def __init__(self, train: TrainConfig) -> None:
+        precision = launcher.agreed_precision(train)
+        self.world_size = int(os.environ.get("WORLD_SIZE", 1))
+        self.micro_batch = _micro_batch(train, self.world_size)
+        self.train = train
+        on_cpu = not torch.cuda.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
+        local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        if not on_cpu and local_ranks > torch.cuda.device_count():
+            raise UserError(
+                f"{local_ranks} ranks share {torch.cuda.device_count()} GPUs here. Start one per GPU."
+            )
+        if on_cpu and not launcher.chose_threads():
+            torch.set_num_threads(max(1, usable_cores() // local_ranks))
+        self.accelerator = self._start_accelerate(on_cpu)
+        if self.accelerator.num_processes != self.world_size:
+            raise UserError(
+                f"WORLD_SIZE is {self.world_size}, but Accelerate sees {self.accelerator.num_processes}. "
+                "Start the ranks with `accelerate launch --multi_gpu` or torchrun."
+            )
+        self.rank: int = self.accelerator.process_index
+        self.is_main = self.rank == 0
+        self.device = torch.device("cpu" if on_cpu else f"cuda:{torch.cuda.current_device()}")
+        self.precision = hardware.resolve_precision(precision, self.device)
+        hardware.tune_process(self.device)
+        if self.world_size > 1:
+            # Talk between hosts has groups of its own, so it never waits for a GPU.
+            timeout = timedelta(seconds=train.timeout_s)
+            self._hosts = dist.new_group(backend="gloo", timeout=timeout)
+            self._patient_hosts = dist.new_group(backend="gloo", timeout=timeout * STARTUP_PATIENCE)
+        self._vote: tuple[Any, Tensor] | None = None
+
+    def _start_accelerate(self, on_cpu: bool) -> Accelerator:
+        train = self.train
+        plugin = _deepspeed_plugin(train, self.micro_batch, on_cpu) if train.zero_stage else None
+        handlers = [
+            InitProcessGroupKwargs("gloo" if on_cpu else "nccl", timeout=timedelta(seconds=train.timeout_s)),
+            DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True),
+        ]
+        # With cpu=True Accelerate ignores the plugin; without it, CPU ranks under DDP each train alone.
+        settings: dict[str, Any] = {"ACCELERATE_USE_CPU": on_cpu and not plugin}
+        settings["OMP_NUM_THREADS"] = torch.get_num_threads()
+        settings["ACCELERATE_GRADIENT_ACCUMULATION_STEPS"] = train.accumulation
+        if plugin and "LOCAL_RANK" not in os.environ:  # DeepSpeed wants a process group even for one rank.
+            os.environ.update(
+                RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0"
+            )
+        with patch_environment(**settings):
+            # The training module casts for itself, which keeps BatchNorm fp32 under DDP and ZeRO alike.
+            return Accelerator(
+                cpu=settings["ACCELERATE_USE_CPU"],
+                mixed_precision="no",
+                gradient_accumulation_steps=train.accumulation,
+                deepspeed_plugin=plugin,
+                kwargs_handlers=handlers if self.world_size > 1 or plugin else None,
+            )
+
+    def distribute(self, module: nn.Module, optimizer: torch.optim.Optimizer) -> "Replicas":
+        return (ZeroReplicas if self.train.zero_stage else Replicas)(self, module, optimizer)
+
+    def gather(self, value: Result, starting: bool = False) -> list[Result]:
+        """Every rank's value, on every rank."""
+        if self.world_size == 1:
+            return [value]
+        values: list[Any] = [None] * self.world_size
+        dist.all_gather_object(values, value, self._patient_hosts if starting else self._hosts)
+        return values
+
+    def on_main(self, action: Callable[[], Result], starting: bool = False) -> Result:
+        """Runs on the first rank; all ranks get its result, or its refusal."""
+        outcome: Any = None
+        if self.is_main:
+            try:
+                outcome = action()
+            except UserError as error:
+                outcome = error
+        outcome = self.gather(outcome, starting)[0]
+        if isinstance(outcome, UserError):
+            raise outcome
+        return outcome
+
+    def any_rank(self, flags: list[bool]) -> list[bool]:
+        """Whether any rank raised each flag. Several ranks learn it one call later, so none waits."""
+        if self.world_size == 1:
+            return flags
+        agreed = [False] * len(flags)
+        if self._vote:
+            self._vote[0].wait()
+            agreed = [bool(count) for count in self._vote[1].tolist()]
+        votes = torch.tensor(flags, dtype=torch.int32)
+        self._vote = dist.all_reduce(votes, group=self._hosts, async_op=True), votes
+        return agreed
+
+    def copy_from_main(self, tensors: list[Tensor]) -> None:
+        if self.world_size > 1 and tensors:
+            flat = torch.cat(tensors)
+            dist.broadcast(flat, 0)
+            torch._foreach_copy_(tensors, flat.split([len(tensor) for tensor in tensors]))
+
+    def close(self) -> None:
+        if self.world_size > 1:
+            self.gather(None)
+        self.accelerator.end_training()
+
+
+def _micro_batch(train: TrainConfig, world_size: int) -> int:
+    parts = world_size * train.accumulation
+    if train.batch_size % parts:
+        raise UserError(
+            f"train.batch_size ({train.batch_size}) is the global batch, and must divide among {world_size} "
+            f"ranks x {train.accumulation} accumulation passes. Use a multiple of {parts}, such as "
+            f"{max(1, round(train.batch_size / parts)) * parts}, or another number of ranks."
+        )
+    return train.batch_size // parts
+
+
+class Replicas:
+    """The module on every rank under DDP, where each rank holds the whole optimizer state."""
+
+    def __init__(self, runtime: Runtime, module: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        self.accelerator, self.optimizer, self.train = runtime.accelerator, optimizer, runtime.train
+        self.scales_loss = runtime.precision == "fp16"
+        self.module = self._prepare(module)
+
+    def _prepare(self, module: nn.Module) -> Any:
+        module = self.accelerator.prepare(module)
+        if self.train.gradient_traffic == "bf16" and self.accelerator.num_processes > 1:
+            module.register_comm_hook(None, _average_in_bf16)
+        return module
+
+    @contextmanager
+    def one_pass(self) -> Iterator[None]:
+        """Gradients are exchanged only in a step's last pass."""
+        with self.accelerator.accumulate(self.module):
+            yield
+
+    def backward(self, loss: Tensor, loss_scale: Tensor) -> None:
+        self.accelerator.backward(loss * loss_scale if self.scales_loss else loss)
+
+    def step(self, loss_scale: Tensor) -> Tensor:
+        """Updates the weights if the gradients are finite, and says on the device whether they were."""
+        groups = self.optimizer.param_groups
+        norm = nn.utils.get_total_norm([parameter.grad for group in groups for parameter in group["params"]])
+        finite = norm.isfinite()
+        # Fused Adam divides by grad_scale and skips on found_inf: clipping and guard cost no host sync.
+        optimizer: Any = self.optimizer
+        optimizer.found_inf = (~finite).float()
+        if clip := self.train.clip_norm:
+            optimizer.grad_scale = loss_scale * ((norm / loss_scale + 1e-6) / clip).clamp(min=1)
+        elif self.scales_loss:
+            optimizer.grad_scale = loss_scale.clone()
+        optimizer.step()
+        optimizer.zero_grad()
+        return finite
+
+    def moment(self, parameter: Tensor, name: str) -> Tensor:
+        return self.optimizer.state[parameter][name]
+
+    def set_moment(self, parameter: Tensor, name: str, value: Tensor) -> None:
+        self.optimizer.state[parameter][name].copy_(value)
+
+    def link_state(self) -> None:
+        """Called once the optimizer's state exists."""
+
+
+def _average_in_bf16(_: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """torch's own hook refuses any backend but NCCL."""
+    halved = (bucket.buffer() / dist.get_world_size()).bfloat16()
+    return dist.all_reduce(halved, async_op=True).get_future().then(lambda _: bucket.buffer().copy_(halved))
+
+
+class ZeroReplicas(Replicas):
+    """The same under ZeRO, whose engine clips and steps inside the last backward pass."""
+
+    def _prepare(self, module: nn.Module) -> Any:
+        return self.accelerator.prepare(module, self.optimizer)[0]
+
+    def backward(self, loss: Tensor, loss_scale: Tensor) -> None:
+        if self.scales_loss:
+            self.module.optimizer.override_loss_scale(loss_scale.item())
+        self.accelerator.backward(loss)
+
+    def step(self, loss_scale: Tensor) -> Tensor:
+        return torch.full((), not self.module.optimizer.overflow, device=loss_scale.device)
+
+    def moment(self, parameter: Tensor, name: str) -> Tensor:
+        from deepspeed.utils import safe_get_full_optimizer_state
+
+        return safe_get_full_optimizer_state(parameter, name)
+
+    def set_moment(self, parameter: Tensor, name: str, value: Tensor) -> None:
+        from deepspeed.utils import safe_set_full_optimizer_state
+
+        safe_set_full_optimizer_state(parameter, value, name)
+
+    def link_state(self) -> None:
+        self.module.optimizer._lazy_init_hp_params_optimizer_state()
+
+
+class _PluginWithoutTransformers(DeepSpeedPlugin):
+    def set_deepspeed_weakref(self) -> None:
+        """The stock method imports transformers, for ZeRO-3's sake."""
+
+
+def _deepspeed_plugin(train: TrainConfig, micro_batch: int, on_cpu: bool) -> DeepSpeedPlugin:
+    if not find_spec("deepspeed"):
+        raise UserError(
+            "train.zero_stage needs DeepSpeed. Run `pip install deepspeed`, or use stage 0 (DDP)."
+        )
+    if on_cpu:
+        os.environ["DS_ACCELERATOR"] = "cpu"
+    logging.getLogger("DeepSpeed").disabled = True
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would compile for 35 s.
+    for variable in [name for name in os.environ if name.startswith("ACCELERATE_CONFIG_DS")]:
+        del os.environ[variable]  # Already checked; with it Accelerate refuses our config.
+    bucket = 25 * 2**20 // 4  # DDP's size: the default exceeds the network, so nothing would overlap.
+    return _PluginWithoutTransformers(
+        hf_ds_config={
+            "train_micro_batch_size_per_gpu": micro_batch,
+            "gradient_accumulation_steps": train.accumulation,
+            "gradient_clipping": train.clip_norm or 0.0,  # Left out, it would be 1.
+            "communication_data_type": train.gradient_traffic,
+            "zero_optimization": {
+                "stage": train.zero_stage,
+                "overlap_comm": not on_cpu,
+                "reduce_bucket_size": bucket,
+                "allgather_bucket_size": 4 * bucket,
+            },
+        }
+    )

@@ -1,0 +1,1 @@
+../hla_vit/templates/cpu_ranks.yaml

@@ -1,0 +1,1 @@
+../hla_vit/templates/one_node.yaml

@@ -1,0 +1,1 @@
+../hla_vit/templates/train.sbatch

@@ -1,0 +1,131 @@
+"""Real ranks under DDP and ZeRO."""
+
+import pytest
+
+from hla_vit.config import TrainConfig
+from hla_vit.errors import UserError
+from hla_vit.training.launcher import agreed_precision
+from tests.helpers import (
+    ROOT,
+    accelerate_launch,
+    finish,
+    flags,
+    losses,
+    metrics,
+    result,
+    run_ranks,
+    train,
+    weight_gap,
+)
+
+FROZEN = {"train__batch_norm": "frozen", "train__clip_norm": 0.5, "eval__select": "last"}
+ACCUMULATING = {"train__clip_norm": 0.5, "train__accumulation": 2, "eval__select": "last"}
+
+
+def test_two_launched_ranks_match_one_and_count_each_image_once(data, tmp_path):
+    train(data, tmp_path / "one", **FROZEN)
+    launcher = ["--config_file", ROOT / "launch/cpu_ranks.yaml", ROOT / "launch/train.py"]
+    assert "2 x CPU" in finish(accelerate_launch(*launcher, *flags(data, tmp_path / "two", **FROZEN)))
+    assert losses(tmp_path / "two") == pytest.approx(losses(tmp_path / "one"), abs=1e-5)
+    assert weight_gap(tmp_path / "one", tmp_path / "two") < 1e-4
+    for split, count in ("val", 21), ("test", 35):
+        two, one = result(tmp_path / "two")[split], result(tmp_path / "one")[split]
+        assert two["count"] == count and two["confusion"] == one["confusion"]
+        assert two["loss"] == pytest.approx(one["loss"], abs=1e-5)
+
+
+def test_synchronised_batchnorm_matches_one_rank_with_the_whole_batch(data, tmp_path):
+    short = {"train__max_steps": 6, "train__lr": 1e-4}
+    train(data, tmp_path / "one", **short)
+    run_ranks(2, flags(data, tmp_path / "two", train__batch_norm="auto", **short))
+    assert result(tmp_path / "two")["batch_norm"] == "sync"
+    assert losses(tmp_path / "two") == pytest.approx(losses(tmp_path / "one"), abs=1e-5)
+    assert metrics(tmp_path / "two")[-1]["val_loss"] == pytest.approx(
+        metrics(tmp_path / "one")[-1]["val_loss"], abs=1e-4
+    )
+
+
+def test_zero_matches_ddp_with_clipping_and_accumulation(data, tmp_path):
+    for stage in (0, 1):
+        run_ranks(2, flags(data, tmp_path / str(stage), train__zero_stage=stage, **ACCUMULATING))
+    launcher = ["--use_deepspeed", "--zero_stage=2", "--num_processes=2", "-m", "hla_vit", "train"]
+    finish(accelerate_launch(*launcher, *flags(data, tmp_path / "2", train__zero_stage=2, **ACCUMULATING)))
+    for stage in "12":
+        assert result(tmp_path / stage)["parallelism"] == f"ZeRO-{stage}"
+        assert losses(tmp_path / stage) == pytest.approx(losses(tmp_path / "0"), abs=1e-5)
+        assert weight_gap(tmp_path / stage, tmp_path / "0") < 1e-5
+
+
+@pytest.mark.parametrize(("stage", "precision"), [(0, "bf16"), (2, "bf16"), (1, "fp16")])
+def test_mixed_precision_and_bf16_traffic_stay_close_to_fp32(data, tmp_path, stage, precision):
+    settings = {"train__max_steps": 8, "train__batch_norm": "sync", "train__clip_norm": 0.5}
+    train(data, tmp_path / "fp32", **settings)
+    mixed = {"train__zero_stage": stage, "train__precision": precision, "train__gradient_traffic": "bf16"}
+    run_ranks(2, flags(data, tmp_path / "mixed", **settings, **mixed))
+    assert losses(tmp_path / "mixed") == pytest.approx(losses(tmp_path / "fp32"), abs=0.03)
+    assert 0 < weight_gap(tmp_path / "mixed", tmp_path / "fp32") < 0.02
+
+
+def test_a_run_moves_between_world_sizes_and_between_zero_and_ddp(data, tmp_path):
+    def leg(ranks, stage, stop_at):
+        arguments = flags(
+            data, tmp_path / "moved", train__zero_stage=stage, train__checkpoint_every=5, **FROZEN
+        )
+        run_ranks(
+            ranks, [stop_at, tmp_path / "moved-images", *arguments], program=["-m", "tests.recording_rank"]
+        )
+
+    for ranks, stage, stop_at in (2, 2, 5), (1, 0, 10), (1, 1, 15), (4, 0, 20):
+        leg(ranks, stage, stop_at)
+    arguments = flags(data, tmp_path / "whole", **FROZEN)
+    run_ranks(1, [20, tmp_path / "whole-images", *arguments], program=["-m", "tests.recording_rank"])
+
+    def seen(name):
+        return sorted(line for file in (tmp_path / name).iterdir() for line in file.read_text().splitlines())
+
+    assert len(seen("whole-images")) == 20 * 16 and seen("moved-images") == seen("whole-images")
+    assert losses(tmp_path / "moved") == pytest.approx(losses(tmp_path / "whole"), abs=1e-5)
+    assert result(tmp_path / "moved")["world_size"] == 4
+
+
+def test_a_batch_that_the_ranks_do_not_divide_is_said_once(data, tmp_path):
+    launcher = ["--multi_gpu", "--num_processes=2", ROOT / "launch/train.py"]
+    output = finish(accelerate_launch(*launcher, *flags(data, tmp_path, train__batch_size=15)), code=1)
+    assert output.count("must divide among 2 ranks") == 1
+
+
+@pytest.mark.parametrize(
+    ("launcher", "message"),
+    [
+        ("--cpu --num_processes 2", "asked for 2 processes but started 1"),
+        ("--mixed_precision no", "precision fp32"),
+    ],
+)
+def test_launcher_flags_are_never_ignored(data, tmp_path, launcher, message):
+    command = [*launcher.split(), ROOT / "launch/train.py", *flags(data, tmp_path, train__precision="bf16")]
+    assert message in finish(accelerate_launch(*command), code=1)
+
+
+@pytest.mark.parametrize(
+    ("environment", "message"),
+    [
+        ({"MIXED_PRECISION": "fp16"}, "--train.precision fp16"),
+        ({"GRADIENT_ACCUMULATION_STEPS": "4"}, "--train.accumulation 4"),
+        ({"GRADIENT_CLIPPING": "1.0"}, "--train.clip_norm 1.0"),
+        ({"USE_DEEPSPEED": "true"}, "--train.zero_stage 2"),
+        ({"USE_DEEPSPEED": "true", "DEEPSPEED_ZERO_STAGE": "3"}, "stage 3"),
+        ({"DEEPSPEED_CONFIG_FILE": "ds.json"}, "DeepSpeed config file"),
+        ({"USE_FSDP": "true"}, "FSDP"),
+        ({"DYNAMO_BACKEND": "INDUCTOR"}, "--train.compile"),
+    ],
+)
+def test_an_accelerate_config_that_contradicts_ours_is_refused(monkeypatch, environment, message):
+    for name, value in environment.items():
+        monkeypatch.setenv(f"ACCELERATE_{name}", value)
+    with pytest.raises(UserError, match=message):
+        agreed_precision(TrainConfig(precision="bf16"))
+
+
+def test_auto_precision_follows_the_launcher(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "fp16")
+    assert agreed_precision(TrainConfig()) == "fp16"

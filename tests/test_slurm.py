@@ -1,0 +1,88 @@
+"""The shipped batch script on a real two-node SLURM."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import ROOT, contents, flags, metrics, result, run_ranks, start, wait_for
+
+
+class Cluster:
+    def __init__(self, process, folder):
+        self.process, self.folder = process, folder
+
+    def run(self, command):
+        print(command, file=self.process.stdin, flush=True)
+        lines = []
+        while (line := self.process.stdout.readline()) not in ("done\n", ""):
+            lines.append(line)
+        return "".join(lines).strip()
+
+    def submit(self, script, arguments):
+        """With only the #SBATCH resources edited, as a user would."""
+        text = re.sub(r"#SBATCH --gpus.*\n", "", (ROOT / "launch" / script).read_text())
+        (self.folder / script).write_text(text)
+        job = self.run(
+            f"sbatch --parsable --nodes=2 --cpus-per-task=1 {script} {shlex.join(map(str, arguments))}"
+        )
+        assert job.isdigit(), job
+        return job
+
+    def field(self, job, name):
+        return re.search(rf"\b{name}=(\S+)", self.run(f"scontrol show job {job}"))[1]
+
+    def log(self, job):
+        path = self.folder / f"slurm-{job}.out"
+        return path.read_text() if path.exists() else ""
+
+    def wait_for_end(self, job):
+        wait_for(lambda: self.field(job, "JobState") in ("COMPLETED", "FAILED", "CANCELLED"), 400)
+        return self.field(job, "JobState")
+
+
+@pytest.fixture
+def cluster(loopback, tmp_path):
+    if not all(map(shutil.which, ("slurmctld", "munged"))):
+        pytest.skip("needs SLURM: apt-get install slurm-wlm munge")
+    with tempfile.TemporaryDirectory() as home:  # Short, for a socket's path.
+        process = start(
+            loopback, "bash", ROOT / "tests/slurm_cluster.sh", home, stdin=subprocess.PIPE, cwd=tmp_path
+        )
+        running = Cluster(process, tmp_path)
+        try:
+            wait_for(lambda: running.run("sinfo -h -o '%D %t'") == "2 idle", 60)
+            yield running
+        finally:
+            print(
+                (Path(home) / "daemons.log").read_text()[-1500:],
+                *map(Path.read_text, tmp_path.glob("slurm-*")),
+            )
+            process.communicate(timeout=90)
+
+
+def test_a_job_that_is_warned_preempted_and_crashed_ends_like_an_unbroken_one(cluster, data, tmp_path):
+    settings, out = {"train__max_steps": 300, "eval__every": 50}, tmp_path / "run"
+    job = cluster.submit("train.sbatch", flags(data, out, **settings))
+    rank = f"$(scontrol listpids {job} n2 | awk 'NR > 1 {{print $1}}' | xargs ps -o pid=,args= -p | awk '/ -u -m hla_vit/ {{print $1}}')"
+    blows = [f"scancel --batch --signal=USR1 {job}", f"scontrol requeue {job}", f"kill -9 {rank}"]
+    for starts, blow in enumerate(blows, 1):
+        wait_for(
+            lambda: cluster.log(job).count("Training 'demo'") == starts and len(metrics(out)) > 20 * starts
+        )
+        assert cluster.run(blow) == ""
+    assert cluster.wait_for_end(job) == "COMPLETED" and cluster.field(job, "Restarts") == "3"
+    assert cluster.log(job).count("Stopped and saved") == 2 and result(out)["world_size"] == 2
+    run_ranks(2, flags(data, tmp_path / "unbroken", **settings))
+    assert contents(out / "model") == contents(tmp_path / "unbroken/model")
+    assert not list(tmp_path.glob(".hla-vit-job-*"))
+
+
+def test_a_mistake_fails_the_job_without_requeueing(cluster, tmp_path):
+    job = cluster.submit("train.sbatch", ["--train.lrr", "1"])
+    assert cluster.wait_for_end(job) == "FAILED" and cluster.field(job, "Restarts") == "0"
+    assert "Did you mean train.lr" in cluster.log(job)
