@@ -1,0 +1,55 @@
+"""What the benchmarks share."""
+
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from hla_vit.files import read_json_lines
+
+HLA_VIT = [sys.executable, "-m", "hla_vit"]
+
+
+def ranks(count):
+    """The start of a command that trains on `count` ranks."""
+    if count == 1:
+        return [*HLA_VIT, "train"]
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    return [*launch, f"--nproc-per-node={count}", "-m", "hla_vit", "train"]
+
+
+def run(*command, **options):
+    """Runs a command to its end and returns its output; a failure shows its errors."""
+    done = subprocess.run([str(part) for part in command], capture_output=True, text=True, **options)
+    if done.returncode:
+        sys.exit(done.stderr[-4000:])
+    return done.stdout
+
+
+def median_seconds(action, repeats, warmups=1):
+    seconds = []
+    for _ in range(warmups + repeats):
+        start = time.perf_counter()
+        action()
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds[warmups:])
+
+
+def metrics(run_folder):
+    return read_json_lines(Path(run_folder) / "metrics.jsonl")
+
+
+def noise_pack(folder, per_class):
+    """A pack of random 112 px colour images in seven classes, with a tiny val split."""
+    random = np.random.RandomState(0)
+    for split, count in ("train", per_class), ("val", 1):
+        for label in "abcdefg":
+            (home := folder / "images" / split / label).mkdir(parents=True)
+            for index in range(count):
+                Image.fromarray(random.randint(0, 256, (112, 112, 3), np.uint8)).save(home / f"{index}.ppm")
+    run(*HLA_VIT, "pack", folder / "images", folder / "pack")
+    return folder / "pack"
