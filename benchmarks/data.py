@@ -106,17 +106,25 @@ def images_per_s(batches, count):
     return sum(len(batch[0]) for batch in islice(batches, count)) / (time.process_time() - start)
 
 
-def compare_loaders(paths, pack, scratch):
+def our_batches(pack):
+    train = pack.split("train")
+    return TrainingLoader(train, SampleOrder(train.labels, 128, 0, False), 26, torch.device("cpu")).batches(
+        range(1001)
+    )
+
+
+def compare_loaders(source, pack, scratch):
+    """All three from the page cache."""
+    paths = sorted(source.glob("*/images/*"))[:6000]
+    pack.verify()
     with tarfile.open(scratch / "jpegs.tar", "w") as tar:
-        for index, path in enumerate(paths[:6000]):
+        for index, path in enumerate(paths):
             tar.add(path, f"{index}.jpg")
     stock = webdataset.WebDataset(str(scratch / "jpegs.tar"), shardshuffle=False).decode("pil")
-    train = pack.split("train")
-    ours = TrainingLoader(train, SampleOrder(train.labels, 128, 0, False), 26, torch.device("cpu"))
     rates = {
         "torchvision": images_per_s(iter(torch.utils.data.DataLoader(Files(paths), 128, shuffle=True)), 40),
         "WebDataset": images_per_s(iter(stock.to_tuple("jpg").map_tuple(USUAL).batched(128)), 40),
-        "ours": images_per_s(ours.batches(range(2001)), 2000),
+        "ours": images_per_s(our_batches(pack), 1000),
     }
     for name, rate in rates.items():
         print(f"loader, one core, {name}: {rate:,.0f} images/s (ours is {rates['ours'] / rate:.1f}x)")
@@ -158,8 +166,10 @@ def main():
         f"one torchvision pass over {len(paths):,} files: {usual:.1f} s; packing took {seconds / usual:.2f} of it"
     )
     pack = Pack(work / "whole")
-    pack.verify()  # Into the page cache, as the JPEGs are.
-    compare_loaders(paths, pack, work)
+    compare_loaders(scratch / "stand-in-tenth", Pack(work / "tenth"), work)
+    print(
+        f"loader, one core, ours over the whole pack, cached or not: {images_per_s(our_batches(pack), 1000):,.0f} images/s"
+    )
     time_tenfold_index(pack, work / "tenfold")
     settings = "--preset=demo --model.image_size=32 --train.epochs=1 --train.batch_size=128".split()
     seconds, memory = measured(*ranks(2), "--data", pack.folder, "--out", work / "run", *settings)

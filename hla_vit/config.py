@@ -2,7 +2,9 @@
 
 import argparse
 import dataclasses
+import json
 import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +13,7 @@ from typing import Any, Literal, NoReturn
 import jsonargparse
 import yaml
 
+from hla_vit import hub
 from hla_vit.errors import UserError
 
 PRESETS = Path(__file__).with_name("presets")
@@ -24,6 +27,8 @@ class ModelConfig:
     """ir50, ir-tiny, or a timm architecture such as resnet18, which is cut at stride 16."""
     weights: str = "minchul/cvlface_adaface_ir50_webface4m"
     """Pretrained weights of the backbone: a file, a hub id, or none to start from scratch."""
+    init: str | None = None
+    """A trained run, model folder or hub id to fine-tune. Its network replaces the preset's."""
     weights_colour: Literal["auto", "rgb", "bgr"] = "auto"
     """The channel order that an IR50 file was trained on. auto: BGR for AdaFace's .ckpt, else RGB."""
     image_size: int = 112
@@ -114,6 +119,8 @@ class TrainConfig:
     """The type in which ranks exchange gradients."""
     compile: bool | Literal["auto"] = "auto"
     """torch.compile. auto: when the run is long enough to repay it."""
+    threads: int | None = None
+    """CPU threads of each rank; they decide the summation order. null: an even share of the cores."""
     log_every: int = 50
     """Steps between log lines."""
     checkpoint_every: int | None = None
@@ -182,6 +189,7 @@ OPERATIONAL = {"data", "out", "preset"} | {
         "zero_stage",
         "gradient_traffic",
         "compile",
+        "threads",
         "log_every",
         "checkpoint_every",
         "checkpoint_minutes",
@@ -196,7 +204,7 @@ _RANGES = {
         "model.image_size model.reduction model.eca_kernel model.width model.depth model.heads "
         "model.mlp_ratio train.epochs train.max_steps train.batch_size train.accumulation train.lr "
         "train.clip_norm train.log_every train.checkpoint_every train.checkpoint_minutes "
-        "train.keep_checkpoints train.timeout_s eval.every",
+        "train.keep_checkpoints train.threads train.timeout_s eval.every",
     ),
     "0 or more": (lambda value: 0 <= value < math.inf, "augment.rotate train.weight_decay"),
     "from 0 to 1": (lambda value: 0 <= value <= 1, "model.lambda_local model.fusion_local augment.erase"),
@@ -239,6 +247,17 @@ def to_yaml(config: Config) -> str:
     return yaml.safe_dump(dataclasses.asdict(config), sort_keys=False, allow_unicode=True)
 
 
+def portable(config: Config) -> Config:
+    """With paths that mean the same from any folder."""
+
+    def absolute(name: str) -> str:
+        return os.path.abspath(path) if os.path.exists(path := os.path.expanduser(name)) else name
+
+    init = config.model.init and absolute(config.model.init)
+    model = dataclasses.replace(config.model, weights=absolute(config.model.weights), init=init)
+    return dataclasses.replace(config, data=config.data and absolute(config.data), model=model)
+
+
 def override(config: Config, changes: Mapping[str, Any]) -> Config:
     """`config` with some dotted fields changed, checked as flags are."""
     parser = _parser()
@@ -269,7 +288,10 @@ def parse(arguments: Sequence[str], prog: str = "hla-vit train") -> Config:
         name = asked.preset or ("paper" if asked.data else "demo")
         if name not in (known := sorted(path.stem for path in PRESETS.glob("*.yaml"))):
             raise UserError(f"There is no preset '{name}'. Choose one of {', '.join(known)}.")
-        return _checked(parser.parse_args([f"--config={PRESETS / name}.yaml", *own, f"--preset={name}"]))
+        base = [f"--config={PRESETS / name}.yaml"]
+        if asked.model.init:
+            base.append(f"--config={json.dumps({'model': hub.model_record(asked.model.init)['model']})}")
+        return _checked(parser.parse_args([*base, *own, f"--preset={name}"]))
     except argparse.ArgumentError as error:
         raise UserError(_explain(error)) from None
 
@@ -302,14 +324,11 @@ def _explain(error: Exception) -> str:
 
 def _checked(settings: jsonargparse.Namespace) -> Config:
     values = settings.as_dict()
-    config = Config(
-        **{
-            field.name: type(field.default)(**values[field.name])
-            if dataclasses.is_dataclass(field.default)
-            else values[field.name]
-            for field in dataclasses.fields(Config)
-        }
-    )
+    sections = {"model": ModelConfig, "augment": AugmentConfig, "train": TrainConfig, "eval": EvalConfig}
+    if wrong := [name for name in sections if not isinstance(values[name], dict)]:
+        raise UserError(_explain(ValueError(f"{wrong[0]} is a section, with settings indented beneath it")))
+    values |= {name: section(**values[name]) for name, section in sections.items()}
+    config = Config(**{field.name: values[field.name] for field in dataclasses.fields(Config)})
     flat = flatten(config)
     for wanted, (holds, names) in _RANGES.items():
         for name in names.split():

@@ -39,6 +39,10 @@ def tune_process(device: torch.device) -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
+def inference_batch(device: torch.device) -> int:
+    return 256 if device.type == "cuda" else 32
+
+
 def describe(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)

@@ -1,6 +1,7 @@
 import contextlib
 import io
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -159,9 +160,9 @@ def weights(run):
     return load_file(run / "model/model.safetensors")
 
 
-def weight_gap(first, second):
+def weight_gap(first, second, ignoring="num_batches"):
     ours, theirs = weights(first), weights(second)
-    return max(np.abs(ours[name] - theirs[name]).max() for name in ours if "num_batches" not in name)
+    return max(np.abs(ours[name] - theirs[name]).max() for name in ours if not re.search(ignoring, name))
 
 
 def picture(seed, size=(24, 24), mode="RGB"):

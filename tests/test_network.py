@@ -22,7 +22,8 @@ def test_paper_network_has_the_papers_size():
 def test_outputs_and_gradients_match_the_literal_equations():
     torch.manual_seed(0)
     ours, plain = HlaVit(ModelConfig(drop_path=0.5), 7).double(), PlainHlaVit(7, drop_path=0.5).double()
-    pairs = list(zip(ours.named_parameters(), plain.parameters(), strict=True))
+    in_plains_order = sorted(ours.named_parameters(), key=lambda item: item[0].startswith("heads"))
+    pairs = list(zip(in_plains_order, plain.parameters(), strict=True))
     with torch.no_grad():
         for (_, mine), theirs in pairs:
             mine += 0.01 * torch.randn_like(mine)  # No bias is zero, so none can be forgotten.

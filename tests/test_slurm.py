@@ -5,8 +5,10 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.helpers import ROOT, contents, flags, metrics, result, run_ranks, start, wait_for
@@ -35,6 +37,14 @@ class Cluster:
 
     def field(self, job, name):
         return re.search(rf"\b{name}=(\S+)", self.run(f"scontrol show job {job}"))[1]
+
+    def processes(self, job, node):
+        """The command line of each process that a job has on a node."""
+        found = {}
+        for pid in re.findall(r"^(\d+) ", self.run(f"scontrol listpids {job} {node}"), re.MULTILINE):
+            with suppress(psutil.Error):
+                found[int(pid)] = " ".join(psutil.Process(int(pid)).cmdline())
+        return found
 
     def log(self, job):
         path = self.folder / f"slurm-{job}.out"
@@ -68,13 +78,20 @@ def cluster(loopback, tmp_path):
 def test_a_job_that_is_warned_preempted_and_crashed_ends_like_an_unbroken_one(cluster, data, tmp_path):
     settings, out = {"train__max_steps": 300, "eval__every": 50}, tmp_path / "run"
     job = cluster.submit("train.sbatch", flags(data, out, **settings))
-    rank = f"$(scontrol listpids {job} n2 | awk 'NR > 1 {{print $1}}' | xargs ps -o pid=,args= -p | awk '/ -u -m hla_vit/ {{print $1}}')"
-    blows = [f"scancel --batch --signal=USR1 {job}", f"scontrol requeue {job}", f"kill -9 {rank}"]
-    for starts, blow in enumerate(blows, 1):
+
+    def wait_for_start(number):
         wait_for(
-            lambda: cluster.log(job).count("Training 'demo'") == starts and len(metrics(out)) > 20 * starts
+            lambda: cluster.log(job).count("Training 'demo'") == number and len(metrics(out)) > 20 * number,
+            300,
         )
-        assert cluster.run(blow) == ""
+
+    wait_for_start(1)
+    cluster.run(f"scancel --batch --signal=USR1 {job}")
+    wait_for_start(2)
+    cluster.run(f"scontrol requeue {job}")
+    wait_for_start(3)
+    (rank,) = (pid for pid, line in cluster.processes(job, "n2").items() if " -u -m hla_vit" in line)
+    psutil.Process(rank).kill()
     assert cluster.wait_for_end(job) == "COMPLETED" and cluster.field(job, "Restarts") == "3"
     assert cluster.log(job).count("Stopped and saved") == 2 and result(out)["world_size"] == 2
     run_ranks(2, flags(data, tmp_path / "unbroken", **settings))
@@ -86,3 +103,25 @@ def test_a_mistake_fails_the_job_without_requeueing(cluster, tmp_path):
     job = cluster.submit("train.sbatch", ["--train.lrr", "1"])
     assert cluster.wait_for_end(job) == "FAILED" and cluster.field(job, "Restarts") == "0"
     assert "Did you mean train.lr" in cluster.log(job)
+
+
+def test_the_search_script_spreads_trials_over_a_closed_ray_cluster(cluster, data, tmp_path):
+    out = tmp_path / "search"
+    job = cluster.submit("search.sbatch", [*flags(data, out, train__max_steps=200), "--trials=2"])
+    wait_for(
+        lambda: cluster.log(job).count("steps 20/200") == 2 or cluster.field(job, "JobState") == "FAILED", 240
+    )
+    port = re.search(r"--address \S+:(\d+)", " ".join(cluster.processes(job, "n1").values()))[1]
+    assert all(
+        any("raylet" in line for line in cluster.processes(job, node).values()) for node in ("n1", "n2")
+    )
+    pids = [pid for node in ("n1", "n2") for pid in cluster.processes(job, node)]
+    stranger = f"import ray; ray._raylet.GcsClient('127.0.0.1:{port}').get_all_node_info(timeout=5)"
+    assert "uthenticat" in cluster.run(
+        f"RAY_gcs_server_request_timeout_seconds=3 timeout 60 python -c {shlex.quote(stranger)}"
+    )
+    assert cluster.wait_for_end(job) == "COMPLETED" and (out / "best.yaml").exists()
+    wait_for(
+        lambda: not any(psutil.pid_exists(pid) and psutil.Process(pid).status() != "zombie" for pid in pids),
+        30,
+    )

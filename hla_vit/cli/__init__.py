@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 
@@ -15,7 +16,12 @@ COMMANDS = {
     "pack": "Pack a dataset into WebDataset shards",
     "verify": "Check every byte of a pack",
     "train": "Train, or resume, a run",
+    "search": "Search for hyperparameters with Ray Tune",
+    "reproduce": "Run the paper's experiments",
     "eval": "Score a model on a pack",
+    "predict": "Name the expression of each face in photos",
+    "explain": "Draw where models look",
+    "export": "Write a model as ONNX",
     "templates": "Write out the launcher and SLURM files",
 }
 _SECONDS_FOR_THE_FIRST_RANK = 3
@@ -38,6 +44,7 @@ def _dispatch(arguments: Sequence[str]) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # So that cleanup runs.
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"  # type: ignore[misc]
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages for CPU tensors; torch reads it once.
     try:
         _dispatch(sys.argv[1:] if arguments is None else arguments)

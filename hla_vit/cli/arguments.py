@@ -16,6 +16,19 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. `{self.prog} --help` lists the options.")
 
+    def add_model(self) -> None:
+        self.add_argument("run", help="a finished run, a model folder or a Hugging Face id")
+
+    def add_photos(self) -> None:
+        self.add_argument("images", nargs="+", metavar="IMAGE_OR_FOLDER")
+        self.add_argument(
+            "--cropped", action="store_true", help="each image is one cropped face: skip detection"
+        )
+        self.add_detector()
+
+    def add_detector(self) -> None:
+        self.add_argument("--detector", metavar="FILE", help="YuNet's ONNX file, instead of the hub's copy")
+
     def add_precision(self) -> None:
         self.add_argument(
             "--precision",

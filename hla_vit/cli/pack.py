@@ -25,6 +25,8 @@ def _parser() -> Parser:
     for role in ("path", "label", "split"):
         add(f"--{role}-column", metavar="COLUMN", help=f"the {role} column's heading, or its position from 1")
     add("--trust", choices=("table", "folders"), help="which is right where labels contradict the folders")
+    add("--detect", action="store_true", help="the images are whole photos: find and crop the face in each")
+    parser.add_detector()
     add("--size", type=positive, help="the largest side to store; smaller images keep their size (112)")
     add(
         "--val-fraction",

@@ -20,22 +20,18 @@ from hla_vit.data.index import INDEX_FILE, MANIFEST_FILE, Pack, check_manifest, 
 from hla_vit.errors import UserError, first_line
 from hla_vit.files import replacing, sha256_of, write_json
 
-NETWORK_FILE_SYSTEMS = tuple(
-    [
-        "nfs",
-        "lustre",
-        "gpfs",
-        "beegfs",
-        "ceph",
-        "cifs",
-        "smb",
-        "afs",
-        "panfs",
-        "wekafs",
-        "glusterfs",
-        "9p",
-        "fuse.",
-    ]
+NETWORK_FILE_SYSTEMS = (
+    "nfs",
+    "lustre",
+    "gpfs",
+    "beegfs",
+    "ceph",
+    "cifs",
+    "smb",
+    "afs",
+    "panfs",
+    "weka",
+    "fuse.",
 )
 
 

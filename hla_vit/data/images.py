@@ -11,24 +11,7 @@ from hla_vit.config import PixelFormat
 from hla_vit.errors import UserError, first_line
 
 MAX_PIXELS = 80_000_000
-IMAGE_SUFFIXES = tuple(
-    f".{name}"
-    for name in [
-        "jpg",
-        "jpeg",
-        "jfif",
-        "png",
-        "bmp",
-        "tif",
-        "tiff",
-        "webp",
-        "gif",
-        "ppm",
-        "pgm",
-        "avif",
-        "heic",
-    ]
-)
+IMAGE_SUFFIXES = tuple(".jpg .jpeg .jfif .png .bmp .tif .tiff .webp .gif .ppm .pgm .avif .heic".split())
 # Named, because Pillow hands some other formats to outside programs.
 _DECODERS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "AVIF")
 _TOO_LARGE = f"larger than {MAX_PIXELS // 10**6} megapixels; scale it down"

@@ -14,8 +14,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from PIL import Image
 
 from hla_vit.config import PixelFormat
+from hla_vit.data.images import from_pixels
 from hla_vit.errors import UserError, some
 from hla_vit.files import read_json, sha256_of
 
@@ -140,6 +142,11 @@ class Split:
         votes = votes[:, [voted.index(name) for name in self.pack.classes]].astype(np.float32)
         return votes / votes.sum(1, keepdims=True)
 
+    def sample(self, count: int, label: int | None = None) -> list[Image.Image]:
+        """A fixed random choice, of one class or of all."""
+        rows = np.arange(len(self)) if label is None else np.flatnonzero(self.labels == label)
+        return list(map(from_pixels, self.read(np.random.RandomState(0).permutation(rows)[:count])))
+
     def read(self, rows: np.ndarray, into: np.ndarray | None = None) -> np.ndarray:
         """Bytes as (image, row, column, channel), each image checked against its checksum."""
         pixels = np.empty((len(rows), *self.pack.pixels.shape), np.uint8) if into is None else into
@@ -148,11 +155,11 @@ class Split:
             try:
                 descriptor = os.open(path, os.O_RDONLY)
                 try:
-                    size = os.preadv(descriptor, [image], offset)
+                    size = os.preadv(descriptor, [image.data], offset)
                 finally:
                     os.close(descriptor)
             except OSError as error:
                 raise UserError(f"Cannot read the shard {path}: {error.strerror}. {_REMEDY}") from error
-            if size != image.size or zlib.crc32(image) != checksum:
+            if size != image.size or zlib.crc32(image.data) != checksum:
                 raise UserError(f"The shard {path} is truncated or altered near byte {offset:,}. {_REMEDY}")
         return pixels

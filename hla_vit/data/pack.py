@@ -18,9 +18,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from hla_vit import hub
 from hla_vit.config import PixelFormat
 from hla_vit.cores import usable_cores
-from hla_vit.data import summary
+from hla_vit.data import faces, summary
 from hla_vit.data.holdout import Holdout
 from hla_vit.data.images import BadImage
 from hla_vit.data.index import FORMAT, INDEX_FILE, MANIFEST_FILE, Pack
@@ -60,13 +61,16 @@ def _check(options: PackOptions) -> None:
 def write_pack(source: Source, folder: Path, options: PackOptions, on_progress: OnProgress) -> None:
     classes = in_class_order(sample.label for sample in source.samples if sample.label)
     splits = _by_split(source)
+    detector = _detector(options)
     job = _Job(source, options, on_progress)
     job.skip({position: sample.problem for position, sample in enumerate(source.samples) if sample.problem})
     _check_classes(classes, Counter(sample.label for _, sample in splits["train"]))
     balanced = source.dataset == "affectnet"
     lacking = [] if splits["val"] else ["val"] if splits["test"] else ["val", "test"]
     holdout = Holdout(splits["train"], lacking, options.val_fraction, balanced, options.seed)
-    writer = ShardWriter(folder, classes, _pixel_format(source.samples, options.size))
+    writer = ShardWriter(
+        folder, classes, _pixel_format(source.samples, options.size), detector if options.detect else None
+    )
     with _workers(options.workers, len(source.samples)) as parallel_map:
         candidates = [source.samples[position] for position in holdout.candidates]
         withhold = frozenset(set(parallel_map(writer.picture, candidates, chunksize=128)) - {None})
@@ -88,7 +92,7 @@ def write_pack(source: Source, folder: Path, options: PackOptions, on_progress: 
         folder, [(source.samples[position], why) for position, why in sorted(job.skipped.items())]
     )
     copies = Counter(index.filter(index["copy_of_train"])["split"].to_pylist())
-    manifest = {
+    manifest: dict[str, Any] = {
         "format": FORMAT,
         "dataset": source.dataset,
         "classes": classes,
@@ -97,7 +101,13 @@ def write_pack(source: Source, folder: Path, options: PackOptions, on_progress: 
         "vote_columns": source.vote_columns,
         "balance": balanced,
         "pixels": dataclasses.asdict(writer.pixels),
-        "framing": {"origin": "boxes" if any(sample.box for sample in source.samples) else "cropped"},
+        "framing": {
+            "origin": "detector"
+            if options.detect
+            else "boxes"
+            if any(sample.box for sample in source.samples)
+            else "cropped"
+        },
         "carved": {"splits": lacking, "seed": options.seed} if lacking else None,
         "skipped": len(job.skipped),
         "copies_of_train": {split: copies[split] for split in SPLITS[1:]},
@@ -108,7 +118,28 @@ def write_pack(source: Source, folder: Path, options: PackOptions, on_progress: 
         ),
     }
     write_json(folder / MANIFEST_FILE, manifest)
-    summary.write_contact_sheet(Pack(folder))
+    packed = Pack(folder)
+    if framing := _framing(packed, detector):
+        write_json(folder / MANIFEST_FILE, manifest | {"framing": manifest["framing"] | framing._asdict()})
+    summary.write_contact_sheet(packed)
+
+
+def _detector(options: PackOptions) -> Path | None:
+    """Only --detect may download it; to measure a framing, a copy that is already here will do."""
+    wanted = options.detect or options.detector or hub.cached(faces.REPOSITORY, faces.FILE)
+    return faces.detector_file(options.detector) if wanted else None
+
+
+def _framing(packed: Pack, detector: Path | None) -> faces.Framing | None:
+    if packed.manifest["framing"]["origin"] == "detector":
+        return faces.DETECTED_FRAMING
+    if packed.manifest["dataset"] in ("ferplus", "fer2013"):
+        return faces.FER2013_FRAMING
+    return (
+        faces.measure_framing(packed.split("train").sample(faces.FRAMING_SAMPLE), detector)
+        if detector
+        else None
+    )
 
 
 class _Job:

@@ -13,6 +13,7 @@ from typing import Any
 import pyarrow as pa
 
 from hla_vit.config import PixelFormat
+from hla_vit.data.faces import only_face
 from hla_vit.data.images import BadImage, to_pixels
 from hla_vit.data.sources.base import Sample
 
@@ -49,10 +50,12 @@ class ShardWriter:
     folder: Path
     classes: list[str]
     pixels: PixelFormat
+    detector: Path | None
 
     def _decode(self, sample: Sample) -> tuple[bytes, int]:
         """The stored pixels, and a number that only copies of the same picture share."""
-        pixels = to_pixels(sample.open(), self.pixels).tobytes()
+        image = only_face(sample.open(), self.detector) if self.detector else sample.open()
+        pixels = to_pixels(image, self.pixels).tobytes()
         return pixels, int.from_bytes(hashlib.sha1(pixels, usedforsecurity=False).digest()[:8], signed=True)
 
     def picture(self, sample: Sample) -> int | None:

@@ -5,10 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from PIL import Image, ImageDraw
 
-from hla_vit.data.images import from_pixels
 from hla_vit.data.index import CONTACT_SHEET_FILE, SKIPPED_FILE, Pack
 from hla_vit.data.labels import SPLITS
 from hla_vit.data.sources.base import Sample
@@ -85,7 +83,6 @@ def write_contact_sheet(pack: Pack) -> None:
     for label, name in enumerate(classes):
         top = label * _THUMBNAIL
         ImageDraw.Draw(sheet).text((6, top + 22), name.partition("\n")[0][:16], "black", font_size=16)
-        rows = np.random.RandomState(0).permutation(np.flatnonzero(train.labels == label))[:_PER_CLASS]
-        for column, pixels in enumerate(train.read(rows)):
-            sheet.paste(from_pixels(pixels).resize((_THUMBNAIL,) * 2), (_CAPTION + column * _THUMBNAIL, top))
+        for column, image in enumerate(train.sample(_PER_CLASS, label)):
+            sheet.paste(image.resize((_THUMBNAIL,) * 2), (_CAPTION + column * _THUMBNAIL, top))
     sheet.save(pack.folder / CONTACT_SHEET_FILE)

@@ -89,12 +89,13 @@ class Scored:
 
     def scores(self) -> dict[str, Any]:
         copies = self.split.columns("copy_of_train")["copy_of_train"].to_numpy()[self.rows]
+        own_pack = self.model.data_fingerprint == self.split.pack.fingerprint
         streams = dict(zip(self.model.network.streams, self.logits, strict=True)) | {"fused": self.fused}
         return classification_scores(self.fused, self.labels, self.model.classes) | {
             "streams": {
                 name: float((logits.argmax(1) == self.labels).mean()) for name, logits in streams.items()
             },
-            "without_training_copies": accuracy_of(self.correct[~copies]),
+            "without_training_copies": accuracy_of(self.correct[~copies]) if own_pack else None,
         }
 
     def write_predictions(self, path: Path) -> None:

@@ -34,10 +34,10 @@ class HlaVit(nn.Module):
         self.encoder = None
         self.heads = nn.ModuleDict()
         if config.local_attention or not config.vit:
-            self.heads["local"] = nn.Linear(channels, classes)
+            self.heads["local_stream"] = nn.Linear(channels, classes)
         if config.vit:
             self.encoder = Encoder(channels, (config.image_size // self.backbone.stride) ** 2, config)
-            self.heads["global"] = nn.Linear(config.width, classes)
+            self.heads["global_stream"] = nn.Linear(config.width, classes)
         fusion = config.lambda_local if config.fusion_local is None else config.fusion_local
         # Tensors, not constants, so that runs with another λ share compiled code.
         for name, values in {
@@ -53,7 +53,7 @@ class HlaVit(nn.Module):
 
     @property
     def streams(self) -> list[str]:
-        return list(self.heads)
+        return [name.removesuffix("_stream") for name in self.heads]
 
     @property
     def noise_width(self) -> int:
@@ -67,11 +67,11 @@ class HlaVit(nn.Module):
     def classify(self, feature_map: Tensor, noise: Tensor | None = None) -> Tensor:
         features = feature_map.flatten(2).mT
         logits = []
-        if "local" in self.heads:
+        if "local_stream" in self.heads:
             local = features if self.local_attention is None else self.local_attention(features)
-            logits.append(self.heads["local"](local.mean(1)))
+            logits.append(self.heads["local_stream"](local.mean(1)))
         if self.encoder is not None:
-            logits.append(self.heads["global"](self.encoder(features, noise if self.noise_width else None)))
+            logits.append(self.heads["global_stream"](self.encoder(features, noise if self.noise_width else None)))
         return torch.stack(logits).to(self.mean.dtype)
 
     def forward(self, images: Tensor, noise: Tensor | None = None) -> Tensor:

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file
@@ -28,7 +29,7 @@ def read_weights(name: str) -> Weights:
         raise UserError(f"model.weights: {path} is not a file. {_REMEDY}")
     try:
         if path.suffix == ".safetensors":
-            content = load_file(path)
+            content: Any = load_file(path)
         else:
             content = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # A damaged pickle fails in any way at all.
@@ -100,7 +101,7 @@ def load_exactly(module: nn.Module, weights: Weights, origin: object) -> None:
     if found := [f"{len(keys)} tensors {fault} ({some(keys)})" for fault, keys in faults.items() if keys]:
         raise UserError(
             f"{origin} does not fit this network: {'; '.join(found)}. "
-            "Check that the file is whole and belongs to model.backbone."
+            "Check that the file is whole and that the model.* settings describe its network."
         )
     module.load_state_dict({key: _flush_denormals(value) for key, value in weights.items()})
 

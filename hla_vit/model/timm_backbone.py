@@ -16,7 +16,8 @@ class TimmBackbone(nn.Module):
         super().__init__()
         if not timm.is_model(name):
             raise UserError(f"model.backbone '{name}' is unknown. Use ir50, ir-tiny or a name from timm.")
-        self.body: Any = timm.create_model(name)
+        body: Any = timm.create_model(name)
+        self.body: Any = body
         stages = getattr(self.body, "feature_info", [])
         cuts = [index for index, stage in enumerate(stages) if stage["reduction"] == self.stride]
         if len(cuts) != 1 or not hasattr(self.body, "prune_intermediate_layers"):
@@ -26,9 +27,9 @@ class TimmBackbone(nn.Module):
             )
         self.cut = cuts
         self.channels: int = stages[cuts[0]]["num_chs"]
-        self.mean, self.std = self.body.pretrained_cfg["mean"], self.body.pretrained_cfg["std"]
+        self.mean, self.std = body.pretrained_cfg["mean"], body.pretrained_cfg["std"]
         whole = set(self.body.state_dict())
-        self.body.prune_intermediate_layers(self.cut, prune_norm=True, prune_head=True)
+        body.prune_intermediate_layers(self.cut, prune_norm=True, prune_head=True)
         self.discarded = whole - set(self.body.state_dict())
 
     def forward(self, images: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from hla_vit.data import summary
 from hla_vit.data.index import Pack
 from hla_vit.data.labels import SPLITS
 from hla_vit.events import Event, Finished, Logged, Notice, Started, Stopped
+from hla_vit.report import page
 from hla_vit.text import percent, printable, with_interval
 
 
@@ -125,3 +126,14 @@ def show_training(events: Iterable[Event]) -> None:
                     say(f"Stopped and saved at step {step:,}. The same command resumes.")
                 case Finished():
                     _say_finished(event)
+
+
+def show_sections(sections: Iterable[page.Section]) -> None:
+    """The text and tables of a report."""
+    for section in sections:
+        say(f"\n{section.title}")
+        for part in section.parts:
+            if isinstance(part, page.Table):
+                console().print(table(*part))
+            elif isinstance(part, str) and part:
+                say(part)

@@ -16,7 +16,7 @@ ENOUGH_ALONE, ENOUGH_AT_ALL = 16, 8
 def resolve_mode(config: Config, micro_batch: int, world_size: int) -> str:
     mode = config.train.batch_norm
     if mode == "auto":
-        pretrained = config.model.weights.lower() != "none"
+        pretrained = config.model.init or config.model.weights.lower() != "none"
         if micro_batch * world_size < ENOUGH_AT_ALL and pretrained:
             return "frozen"
         mode = "local" if micro_batch >= ENOUGH_ALONE else "sync"

@@ -7,7 +7,7 @@ from hla_vit.errors import Diverged
 
 PATIENCE = 20
 """Failed steps in a row that end a run. Enough for fp16's loss scale to fall from its start to 1."""
-_START_SCALE, _GROW_AFTER = 2.0**16, 2000
+_START_SCALE, _GROW_AFTER = 2.0**12, 1000
 
 
 class Guard:

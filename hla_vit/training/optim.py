@@ -9,7 +9,8 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def build_optimizer(network: nn.Module, train: TrainConfig) -> torch.optim.AdamW:
-    decayed, others = [], []
+    decayed: list[nn.Parameter] = []
+    others: list[nn.Parameter] = []
     for name, parameter in network.named_parameters():
         (decayed if parameter.ndim > 1 and name != "encoder.position" else others).append(parameter)
     groups = [

@@ -7,6 +7,7 @@ from hla_vit.data.index import Pack
 from hla_vit.data.order import SampleOrder
 from hla_vit.errors import UserError
 from hla_vit.model.network import HlaVit, build_pretrained
+from hla_vit.model.saved import continue_from, load_model
 
 
 class Plan:
@@ -27,6 +28,11 @@ class Plan:
 def first_network(config: Config, classes: list[str]) -> tuple[HlaVit, list[str]]:
     """The network before any step, and notes on where its weights came from."""
     torch.manual_seed(config.seed)
+    if config.model.init:
+        earlier = load_model(config.model.init)
+        new = ", ".join(name for name in classes if name not in earlier.classes) or "none"
+        note = f"Fine-tuning {config.model.init}. Classes that start from random rows: {new}."
+        return continue_from(config.model, classes, earlier), [note]
     network = build_pretrained(config.model, len(classes))
     if config.model.weights.lower() == "none":
         return network, ["The backbone starts from random weights (model.weights is none)."]

@@ -1,18 +1,29 @@
 """What a finished run leaves behind. result.json comes last, and marks the run as finished."""
 
+import dataclasses
 import platform
 from importlib.metadata import version
 from typing import Any
 
-import hla_vit
+from hla_vit import __version__
 from hla_vit.config import Config, recipe
 from hla_vit.data.index import Pack
 from hla_vit.data.summary import against_official
 from hla_vit.evaluation.scoring import Scored
-from hla_vit.files import write_json
-from hla_vit.model.saved import TrainedModel, save_model
+from hla_vit.files import read_json_lines, write_json, write_text
+from hla_vit.model.saved import TrainedModel, save_model, shareable
+from hla_vit.report.page import as_markdown
+from hla_vit.report.scores import curves_section, model_card, run_section, score_section, write_reports
 from hla_vit.training.run_folder import RunFolder
 
+_CARD_HEADER = """---
+library_name: hla-vit
+pipeline_tag: image-classification
+license: other
+tags: [facial-expression-recognition]
+---
+
+"""
 _NOT_STATED_BY_THE_PAPER = (
     "seed",
     "eval.",
@@ -24,7 +35,7 @@ _NOT_STATED_BY_THE_PAPER = (
 
 
 def deviations_from_paper(config: Config, pack: Pack, model: TrainedModel, precision: str) -> list[str]:
-    paper, ours = recipe(Config()), recipe(config)
+    paper, ours = recipe(Config()), recipe(dataclasses.replace(config, model=shareable(config.model)))
     found = [
         f"{name} is {value}, not {paper[name]}"
         for name, value in ours.items()
@@ -63,11 +74,22 @@ def write(
         "official_counts": against_official(pack.manifest),
     } | {name: pack.manifest[name] for name in ("dataset", "label_rule", "counts")}
     result["deviations_from_paper"] = deviations_from_paper(config, pack, model, facts["precision"])
-    result["versions"] = {"hla-vit": hla_vit.__version__, "python": platform.python_version()} | {
+    result["versions"] = {"hla-vit": __version__, "python": platform.python_version()} | {
         name: version(name) for name in libraries
     }
     save_model(run.model, model)
-    for name, split in scored.items():
-        split.write_predictions(run.path / f"predictions-{name}.parquet")
+    public = shareable(config.model)
+    origin = public.init or ("random weights" if public.weights == "none" else public.weights)
+    pixels = f"{pack.pixels.size}x{pack.pixels.size} {'grey' if pack.pixels.grey else 'RGB'}"
+    card = as_markdown(
+        "HLA-ViT for facial expression recognition", model_card(result, pack.classes, origin, pixels)
+    )
+    write_text(run.model / "README.md", _CARD_HEADER + card)
+    sections = [
+        *(score_section(name, result[name]) for name in reversed(scored)),
+        curves_section(read_json_lines(run.metrics)),
+        run_section(result),
+    ]
+    write_reports(run.path, f"Run {run.path.absolute().name}", sections, scored)
     write_json(run.result, result)
     return result

@@ -1,5 +1,6 @@
 """A run's folder: who may write it, whether a command may continue it, and its logs."""
 
+import dataclasses
 import json
 import os
 import time
@@ -10,11 +11,18 @@ from typing import Any
 
 import yaml
 
-from hla_vit.config import Config, differences, flatten, recipe, to_yaml
+from hla_vit.config import Config, differences, flatten, portable, recipe, to_yaml
+from hla_vit.data.cache import without_secrets
 from hla_vit.errors import UserError, some
 from hla_vit.files import read_json, read_json_lines, sole_writer, write_json, write_text, writing
 
 LOCK_PATIENCE_S = 5
+
+
+def write_config(path: Path, config: Config, comment: str = "") -> None:
+    """For use from any folder, and for sharing: without a URL's password."""
+    data = config.data and without_secrets(config.data)
+    write_text(path, comment + to_yaml(portable(dataclasses.replace(config, data=data))))
 
 
 class RunFolder:
@@ -24,6 +32,15 @@ class RunFolder:
             path / name for name in ("config.yaml", "data.json", "metrics.jsonl", "result.json")
         )
         self.checkpoints, self.model, self.stop = path / "checkpoints", path / "model", path / "stop"
+
+    @property
+    def drawn_faces(self) -> Path:
+        return self.path / "drawn-faces"
+
+    def data_location(self) -> str:
+        if not self.config.is_file():
+            raise UserError(f"{self.path} is not a run, so its pack is unknown. Give one with --data.")
+        return yaml.safe_load(self.config.read_bytes())["data"] or str(self.drawn_faces)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -48,7 +65,7 @@ class RunFolder:
             raise UserError(
                 f"{self.config} is missing or damaged. Restore it, or choose another --out."
             ) from None
-        changed = differences(before, recipe(config))
+        changed = differences(before, recipe(portable(config)))
         if (earlier := read_json(self.data)["fingerprint"]) != fingerprint:
             changed.insert(
                 0, f"the data differ: {before['data']} had fingerprint {earlier}, now {fingerprint}"
@@ -61,7 +78,7 @@ class RunFolder:
 
     def begin(self, config: Config, fingerprint: str) -> None:
         write_json(self.data, {"fingerprint": fingerprint})
-        write_text(self.config, to_yaml(config))
+        write_config(self.config, dataclasses.replace(config, out=str(self.path.absolute())))
 
 
 class MetricsLog:

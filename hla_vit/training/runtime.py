@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -37,8 +38,8 @@ class Runtime:
             raise UserError(
                 f"{local_ranks} ranks share {torch.cuda.device_count()} GPUs here. Start one per GPU."
             )
-        if on_cpu and not launcher.chose_threads():
-            torch.set_num_threads(max(1, usable_cores() // local_ranks))
+        if train.threads or (on_cpu and not launcher.chose_threads()):
+            torch.set_num_threads(train.threads or max(1, usable_cores() // local_ranks))
         self.accelerator = self._start_accelerate(on_cpu)
         if self.accelerator.num_processes != self.world_size:
             raise UserError(
@@ -53,8 +54,8 @@ class Runtime:
         if self.world_size > 1:
             # Talk between hosts has groups of its own, so it never waits for a GPU.
             timeout = timedelta(seconds=train.timeout_s)
-            self._hosts = dist.new_group(backend="gloo", timeout=timeout)
-            self._patient_hosts = dist.new_group(backend="gloo", timeout=timeout * STARTUP_PATIENCE)
+            self._hosts: Any = dist.new_group(backend="gloo", timeout=timeout)
+            self._patient_hosts: Any = dist.new_group(backend="gloo", timeout=timeout * STARTUP_PATIENCE)
         self._vote: tuple[Any, Tensor] | None = None
 
     def _start_accelerate(self, on_cpu: bool) -> Accelerator:
@@ -150,10 +151,12 @@ class Replicas:
         self.module = self._prepare(module)
 
     def _prepare(self, module: nn.Module) -> Any:
-        module = self.accelerator.prepare(module)
+        # torch 2.14 deprecates broadcast_buffers, but Accelerate cannot pass its successor.
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            replicated = self.accelerator.prepare(module)
         if self.train.gradient_traffic == "bf16" and self.accelerator.num_processes > 1:
-            module.register_comm_hook(None, _average_in_bf16)
-        return module
+            replicated.register_comm_hook(None, _average_in_bf16)
+        return replicated
 
     @contextmanager
     def one_pass(self) -> Iterator[None]:

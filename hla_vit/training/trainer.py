@@ -1,7 +1,6 @@
 """The one training loop. `fit` yields events: a terminal prints them, a test collects them."""
 
 import dataclasses
-import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -15,7 +14,7 @@ import torch
 from hla_vit import hardware
 from hla_vit.config import Config
 from hla_vit.data.augment import NOISE_WIDTH
-from hla_vit.data.cache import open_pack, without_secrets
+from hla_vit.data.cache import open_pack
 from hla_vit.data.index import Pack, Split
 from hla_vit.data.loader import TrainingLoader
 from hla_vit.errors import Diverged
@@ -44,7 +43,7 @@ def fit(config: Config, stop_file: Path | None = None) -> Iterator[Event]:
             from hla_vit.data.drawn_faces import demo_pack
 
             yield Notice("No --data was given, so this run learns synthetic, drawn cartoon faces.")
-        pack = open_pack(config.data or str(demo_pack(run.path / "drawn-faces")))
+        pack = open_pack(config.data or str(demo_pack(run.drawn_faces)))
 
         def claim() -> dict[str, Any] | None:
             held.enter_context(run.locked())
@@ -61,7 +60,9 @@ def fit(config: Config, stop_file: Path | None = None) -> Iterator[Event]:
             )
             latest, faults = runtime.on_main(lambda: checkpoint.choose(run.checkpoints), starting=True)
             yield from map(Notice, faults)
-            yield from Trainer(config, runtime, run, pack, latest and checkpoint.load(latest)).train(stop)
+            yield from Trainer(config, runtime, run, pack, checkpoint.load(latest) if latest else None).train(
+                stop
+            )
         runtime.close()
 
 
@@ -93,12 +94,13 @@ class Trainer:
         self.plan = plan = Plan(config, pack)
         self.progress = Progress(**resumed.record["progress"]) if resumed else Progress()
         self.best_weights: Weights = resumed.group("best") if resumed else {}
+        self.notes: list[str] = []
         if resumed:
-            self.network, self.notes = HlaVit(config.model, len(pack.classes), resumed.record["layout"]), []
+            self.network = HlaVit(config.model, len(pack.classes), resumed.record["layout"])
             load_exactly(self.network, resumed.group("model"), "The checkpoint")
         else:
             self.network, self.notes = first_network(config, pack.classes)
-        runtime.on_main(lambda: run.begin(_as_recorded(config), pack.fingerprint), starting=True)
+        runtime.on_main(lambda: run.begin(config, pack.fingerprint), starting=True)
         self.learner = Learner(config, runtime, self.network, plan.total_steps, resumed)
         self.loader = TrainingLoader(
             plan.images,
@@ -139,7 +141,8 @@ class Trainer:
             window.busy_s += time.perf_counter() - mark
             if logging:
                 record = self.measure(window, rate) | (self.validate() if validating else {})
-                self.runtime.on_main(lambda: self.log and self.log.write(record))  # noqa: B023
+                if self.log:
+                    self.log.write(record)
                 window = _Window(progress.step)
             if saving:
                 self.save()
@@ -191,7 +194,13 @@ class Trainer:
         return Scored(model, split, np.arange(len(split)), logits)
 
     def model(self) -> TrainedModel:
-        return TrainedModel(self.network, self.pack.classes, self.pack.pixels, self.pack.manifest["framing"])
+        return TrainedModel(
+            self.network,
+            self.pack.classes,
+            self.pack.pixels,
+            self.pack.manifest["framing"],
+            self.pack.fingerprint,
+        )
 
     def validate(self) -> dict[str, float]:
         progress, record = self.progress, {}
@@ -253,13 +262,3 @@ class Trainer:
             "batch_norm": self.learner.batch_norm,
             "compiled": self.learner.compiled,
         }
-
-
-def _as_recorded(config: Config) -> Config:
-    """With a data path that works from any folder, and no password."""
-    data = config.data and (
-        without_secrets(config.data)
-        if "://" in config.data
-        else os.path.abspath(os.path.expanduser(config.data))
-    )
-    return dataclasses.replace(config, data=data, out=str(config.run_folder.absolute()))

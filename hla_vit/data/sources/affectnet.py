@@ -16,15 +16,7 @@ from hla_vit.data.tables import Row, cell, column_key, read_rows
 from hla_vit.errors import UserError
 
 LIST_FILE = r"(training|validation)\.csv"
-_COLUMNS = [
-    "subdirectoryfilepath",
-    "facex",
-    "facey",
-    "facewidth",
-    "faceheight",
-    "faciallandmarks",
-    "expression",
-]
+_COLUMNS = "subdirectoryfilepath facex facey facewidth faceheight faciallandmarks expression".split()
 
 
 def is_first_release(tree: Tree) -> bool:

@@ -28,6 +28,8 @@ class PackOptions:
     label_column: str | None = None
     split_column: str | None = None
     trust: Literal["table", "folders"] | None = None
+    detect: bool = False
+    detector: str | None = None
     size: int = 112
     val_fraction: float = 0.1
     seed: int = 0

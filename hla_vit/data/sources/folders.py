@@ -10,32 +10,8 @@ from hla_vit.data.sources.tree import TAR_SUFFIXES, Tree
 from hla_vit.errors import UserError, some
 
 # Anything else in a class folder is tried as an image, so that no face is dropped without a word.
-_NOT_IMAGES = (
-    *(
-        f".{name}"
-        for name in [
-            "txt",
-            "csv",
-            "tsv",
-            "json",
-            "md",
-            "db",
-            "ini",
-            "xml",
-            "yaml",
-            "yml",
-            "npy",
-            "xlsx",
-            "pdf",
-            "py",
-            "ipynb",
-            "pts",
-            "log",
-            "zip",
-        ]
-    ),
-    *TAR_SUFFIXES,
-)
+_DOCUMENTS = ".txt .csv .tsv .json .md .db .ini .xml .yaml .yml .npy .xlsx .pdf .py .ipynb .pts .log .zip"
+_NOT_IMAGES = (*_DOCUMENTS.split(), *TAR_SUFFIXES)
 
 
 def split_and_rest(folder: str) -> tuple[str | None, list[str]]:

@@ -1,0 +1,112 @@
+"""Where a model looks: its local attention, the ViT's attention rollout, and Grad-CAM."""
+
+import warnings
+from collections.abc import Sequence
+from contextlib import ExitStack
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hla_vit.errors import UserError
+from hla_vit.evaluation.scoring import network_input
+from hla_vit.files import replacing
+from hla_vit.inference.predictor import Crop, Prediction, Predictor
+from hla_vit.model.network import HlaVit
+
+MAX_FACES = 40
+FIGURE_SUFFIXES = (".png", ".pdf", ".svg", ".jpg")
+
+
+def attention_maps(network: HlaVit, pixels: np.ndarray) -> tuple[Tensor, dict[str, Tensor]]:
+    """One face's class probabilities, and each map that this network has, as (row, column)."""
+    maps: dict[str, Tensor] = {}
+    attentions: list[Tensor] = []
+
+    def keep_local(module: Any, inputs: Any, output: Tensor) -> None:
+        maps["local attention"] = output.detach()
+
+    def keep_attention(block: Any, inputs: Any) -> None:
+        attentions.append(block.attention_weights(inputs[0].detach())[0].mean(0))
+
+    with torch.no_grad():
+        features = network.features(network_input(network, torch.tensor(pixels[None])))
+    with ExitStack() as hooks, torch.enable_grad():
+        if network.local_attention:
+            hooks.enter_context(network.local_attention.spatial.register_forward_hook(keep_local))
+        for block in network.encoder.blocks if network.encoder else ():
+            hooks.enter_context(block.register_forward_pre_hook(keep_attention))
+        logits = network.fuse(network.classify(features.requires_grad_()))[0]
+        (gradient,) = torch.autograd.grad(logits.max(), features)
+    if attentions:
+        # Back from the class token, with half of each block's flow taking the residual path.
+        flow = torch.eye(len(attentions[0]), device=features.device)[0]
+        for attention in reversed(attentions):
+            flow = (flow @ attention + flow) / 2
+        maps["attention rollout"] = flow[1:]
+    maps["Grad-CAM"] = (gradient.mean((2, 3), keepdim=True) * features).sum(1).relu()
+    shaped = {name: values.detach().reshape(features.shape[2:]).cpu() for name, values in maps.items()}
+    return logits.detach().softmax(0).cpu(), shaped
+
+
+def _names(predictors: Sequence[Predictor]) -> list[str]:
+    paths = [Path(predictor.run).absolute() for predictor in predictors]
+    return [(path.parent if path.name == "model" else path).name for path in paths]
+
+
+def draw_figure(
+    predictors: Sequence[Predictor], images: Sequence[str], cropped: bool, out: Path
+) -> list[Prediction]:
+    """A row for each face and a group of columns for each model. Returns the images that gave no face."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    if out.suffix.lower() not in FIGURE_SUFFIXES:
+        raise UserError(f"--out must end in one of {', '.join(FIGURE_SUFFIXES)}.")
+    # Each model frames a face in its own way.
+    by_face = list(
+        islice(
+            zip(*(predictor.crops(images, cropped) for predictor in predictors), strict=True), MAX_FACES + 1
+        )
+    )
+    if len(by_face) > MAX_FACES:
+        raise UserError(f"A figure holds at most {MAX_FACES} faces. Give fewer images.")
+    failed = [crops[0].origin for crops in by_face if crops[0].origin.error]
+    rows = [
+        [
+            panel
+            for arguments in zip(predictors, _names(predictors), crops, strict=True)
+            for panel in _panels(*arguments)
+        ]
+        for crops in by_face
+        if crops[0].image
+    ]
+    if not rows:
+        raise UserError(f"There is nothing to draw. {failed[0].path}: {failed[0].error}.")
+    with rc_context({"text.parse_math": False, "font.size": 9}), warnings.catch_warnings(action="ignore"):
+        figure = Figure((1.5 * len(rows[0]), 1.7 * len(rows) + 0.3), layout="constrained")
+        for index, (axes, panels) in enumerate(
+            zip(figure.subplots(len(rows), len(rows[0]), squeeze=False), rows, strict=True)
+        ):
+            for axis, (title, caption, picture, heat) in zip(axes, panels, strict=True):
+                axis.imshow(picture, extent=(0, 1, 0, 1))
+                if heat is not None:
+                    axis.imshow(heat, cmap="turbo", alpha=0.5, interpolation="bicubic", extent=(0, 1, 0, 1))
+                axis.set(xticks=[], yticks=[], xlabel=caption, title=None if index else title)
+                axis.title.set_size(9)
+        with replacing(out) as partial:
+            figure.savefig(partial, format=out.suffix[1:].lower(), dpi=110)
+    return failed
+
+
+def _panels(predictor: Predictor, name: str, crop: Crop) -> list[tuple[str, str, Any, Tensor | None]]:
+    """The title, caption, picture and heat map of each."""
+    assert crop.image is not None and crop.pixels is not None
+    probabilities, maps = attention_maps(predictor.model.network, crop.pixels)
+    picture = crop.image.convert("RGB").resize((224, 224))
+    caption = f"{predictor.classes[int(probabilities.argmax())][:16]} {probabilities.max():.0%}"
+    grey = picture.convert("L").convert("RGB")
+    return [(name[-24:], caption, picture, None), *((title, "", grey, heat) for title, heat in maps.items())]

@@ -1,0 +1,91 @@
+"""A model as one ONNX file, with its normalisation, fusion and class names inside."""
+
+import json
+import logging
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import torch
+from torch import Tensor, nn
+
+from hla_vit.data.augment import prepare
+from hla_vit.errors import UserError
+from hla_vit.files import replacing
+from hla_vit.model.saved import TrainedModel
+
+TOLERANCE = 1e-3
+
+
+class _Deployed(nn.Module):
+    resizing: Tensor
+
+    def __init__(self, model: TrainedModel) -> None:
+        super().__init__()
+        self.network = model.network
+        # Resizing is linear. As a matrix it is exact in runtimes whose own filters differ from torch's.
+        side = model.pixels.size
+        rows = (255 * torch.eye(side, dtype=torch.uint8))[:, :, None, None].expand(-1, -1, side, 1)
+        self.register_buffer(
+            "resizing", prepare(rows, model.network.config.image_size)[:, 0, :, 0].contiguous()
+        )
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        images = pixels.permute(0, 3, 1, 2).float() / 255
+        if len(self.resizing) != self.network.config.image_size:
+            images = self.resizing.T @ images @ self.resizing
+        return self.network.fuse(self.network(images)).softmax(1)
+
+
+def export_onnx(model: TrainedModel, path: Path) -> float:
+    """Returns the largest difference from PyTorch's probabilities. A file that fails the check is not kept."""
+    if path.suffix.lower() != ".onnx":
+        raise UserError(f"{path} does not end in .onnx. Name the file to write, such as model.onnx.")
+    pixels = _test_images(model)
+    for noisy in ("torch.onnx", "onnxscript", "onnx_ir"):
+        logging.getLogger(noisy).setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):
+        program = torch.onnx.export(
+            _Deployed(model).eval(),
+            (pixels[:2],),
+            input_names=["pixels"],
+            output_names=["probabilities"],
+            dynamic_shapes=({0: torch.export.Dim("batch")},),
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # Stack traces, with this machine's paths.
+    size, colour = model.pixels.size, "grey" if model.pixels.grey else "RGB"
+    program.model.metadata_props.update(
+        classes=json.dumps(model.classes),
+        input=f"uint8 (batch, {size}, {size}, {model.pixels.shape[2]}): {colour} face crops",
+        framing=json.dumps(model.framing),
+    )
+    with replacing(path) as partial:
+        partial.write_bytes(program.model_proto.SerializeToString())
+        session = onnxruntime.InferenceSession(str(partial), providers=["CPUExecutionProvider"])
+        with torch.no_grad():
+            expected = model.network.fuse(
+                model.network(prepare(pixels, model.network.config.image_size))
+            ).softmax(1)
+        outputs = [session.run(None, {"pixels": batch.numpy()})[0] for batch in pixels.split([1, 5])]
+        difference = float(np.abs(np.concatenate(outputs) - expected.numpy()).max())
+        if not difference < TOLERANCE:
+            raise UserError(
+                f"The ONNX model differs from PyTorch's by {difference:.1e}. Upgrade onnxruntime and torch."
+            )
+    return difference
+
+
+def _test_images(model: TrainedModel) -> Tensor:
+    """Smooth blobs: to white noise a network gives nearly one answer."""
+    blobs = torch.randint(256, (6, 6, 6, 3), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
+    return (
+        (255 * prepare(blobs, model.pixels.size))
+        .permute(0, 2, 3, 1)[..., : model.pixels.shape[2]]
+        .byte()
+        .contiguous()
+    )

@@ -1,0 +1,280 @@
+"""Runs trials with Ray Tune. Ray places them; what to run and when to stop come from the journal."""
+
+import logging
+import os
+import secrets
+import shutil
+import socket
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import psutil
+
+from hla_vit.config import Config, override, to_yaml
+from hla_vit.cores import usable_cores
+from hla_vit.errors import UserError, first_line
+from hla_vit.files import write_text
+from hla_vit.search import worker
+from hla_vit.search.journal import ENDED, Journal, Trial
+
+_QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AIR_NEW_OUTPUT": "0",
+    "RAY_TRAIN_ENABLE_V2_MIGRATION_WARNINGS": "0",
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
+    "TUNE_FUNCTION_THREAD_TIMEOUT_S": str(worker.SECONDS_TO_SAVE),
+}
+_CPU_THREADS, _NODE_PATIENCE_S = 4, 180
+
+
+@dataclass(frozen=True)
+class Resources:
+    """Where trials run, and what each takes."""
+
+    address: str | None = None
+    gpus: float | None = None
+    cpus: int | None = None
+    ranks: int | None = None
+
+
+@dataclass(frozen=True)
+class Cluster:
+    gpus: float
+    cpus: int
+    ranks: int
+    at_once: int
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Threads decide a CPU run's last bits, so a trial's config records them."""
+        return {} if self.gpus else {"train.threads": self.cpus // self.ranks}
+
+
+def _fit(asked: Resources, nodes: list[dict[str, float]]) -> Cluster:
+    most_cpus, most_gpus = (int(max(node.get(kind, 0) for node in nodes)) for kind in ("CPU", "GPU"))
+    gpus = min(most_gpus, asked.ranks or 1) if asked.gpus is None else asked.gpus
+    if not gpus >= 0 or (gpus > 1 and gpus % 1) or (gpus and asked.ranks not in (None, max(1, gpus))):
+        raise UserError("--gpus-per-trial must be 0, a fraction, or a whole number, which is then its ranks.")
+    ranks = int(max(1, gpus)) if gpus else asked.ranks or 1
+    cpus = asked.cpus or max(ranks, min(most_cpus, 1 if gpus else _CPU_THREADS))
+    at_once = sum(
+        int(min(node.get("CPU", 0) / cpus, node.get("GPU", 0) / gpus if gpus else 1e9)) for node in nodes
+    )
+    if not at_once or cpus < ranks:
+        raise UserError(
+            f"A trial of {ranks} ranks asks for {gpus:g} GPUs and {cpus} CPUs, and the largest node has "
+            f"{most_gpus} and {most_cpus}. Change --gpus-per-trial, --cpus-per-trial or --ranks-per-trial."
+        )
+    return Cluster(gpus, cpus, ranks, at_once)
+
+
+def _own_address(address: str, patience_s: float) -> str:
+    """This host's side of the route to the cluster. Ray would probe the route to a public host."""
+    host, _, port = address.rpartition(":")
+    deadline = time.monotonic() + patience_s
+    while True:
+        try:
+            with socket.create_connection((host, int(port)), timeout=10) as connection:
+                return connection.getsockname()[0]
+        except (OSError, ValueError) as error:
+            if time.monotonic() >= deadline:
+                raise UserError(
+                    f"No Ray cluster answers at {address} ({error}). Give its head's HOST:PORT."
+                ) from error
+            time.sleep(1)
+
+
+@contextmanager
+def connected(asked: Resources) -> Iterator[Cluster]:
+    """Joins a cluster, or starts a private one that makes no outside contact and ends with this."""
+    with ExitStack() as stack:
+        stack.enter_context(patch.dict(os.environ, _QUIET))
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        options: dict[str, Any] = {"logging_level": logging.CRITICAL, "log_to_driver": False}
+        home = {}
+        # The batch script starts its nodes and this at the same time.
+        expected = int(os.environ.get("HLA_VIT_RAY_NODES", 0))
+        patience_s = _NODE_PATIENCE_S if expected else 0
+        if asked.address:
+            options |= {"address": asked.address, "_node_ip_address": _own_address(asked.address, patience_s)}
+        else:
+            scratch = stack.enter_context(
+                tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True)
+            )
+            # With this file in their home, Ray's daemons skip their look-ups of cloud metadata.
+            (Path(scratch) / "ray_bootstrap_config.yaml").write_text("{}")
+            home = {"HOME": scratch}
+            os.environ.update(
+                RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+                RAY_AUTH_MODE="token",
+                RAY_AUTH_TOKEN=secrets.token_hex(32),
+            )
+            options |= {"address": "local", "include_dashboard": False, "num_cpus": usable_cores()}
+            options |= {"_temp_dir": scratch, "object_store_memory": 100 * 2**20}
+        import ray
+
+        stack.callback(_shut_down, set(psutil.Process().children()))
+        with patch.dict(os.environ, home):
+            try:
+                ray.init(**options)
+            except (ConnectionError, ray.exceptions.RayError) as error:
+                raise UserError(
+                    f"Ray did not start: {first_line(error)} Check --address and its token."
+                ) from error
+        deadline = time.monotonic() + patience_s
+        while len(ray.nodes()) < expected and time.monotonic() < deadline:
+            time.sleep(0.5)
+        yield _fit(asked, [node["Resources"] for node in ray.nodes() if node["Alive"]])
+
+
+def _shut_down(not_rays: set[psutil.Process]) -> None:
+    import ray
+
+    started = [
+        each
+        for child in set(psutil.Process().children()) - not_rays
+        for each in (child, *child.children(True))
+    ]
+    ray.shutdown()
+    for process in psutil.wait_procs(started, timeout=1)[1]:  # Ray's agents can linger.
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def _trainable(job: dict[str, Any]) -> None:
+    from ray import tune
+
+    with closing(worker.run_trial(**job["arguments"])) as reports:
+        for report in reports:
+            tune.report(report)
+
+
+@dataclass
+class Work:
+    """A stream of trials, and the rules for them."""
+
+    journal: Journal
+    config: Config
+    metric: str
+    queue: Iterator[Trial]
+    on_change: Callable[[Trial], None]
+    keeps: Callable[[Trial], bool] = lambda trial: True
+    seconds: float | None = None
+
+    def begin(self, trial: Trial, cluster: Cluster) -> dict[str, Any]:
+        folder = self.journal.run_folder(trial)
+        file = self.journal.folder / ".ray" / f"{trial.name}.yaml"
+        write_text(
+            file, to_yaml(override(self.config, cluster.settings | trial.changes | {"out": str(folder)}))
+        )
+        self.update(trial, {"status": "running"})
+        # Ray's daemons have a private home; a trial needs the user's, for its caches.
+        environment = {
+            name: value
+            for name, value in os.environ.items()
+            if name.startswith(("HOME", "HF_", "HLA_VIT_CACHE"))
+        }
+        if not cluster.gpus:
+            environment["CUDA_VISIBLE_DEVICES"] = ""
+        return {
+            "folder": folder,
+            "config": str(file),
+            "ranks": cluster.ranks,
+            "metric": self.metric,
+            "known_step": trial.step,
+            "environment": environment,
+        }
+
+    def update(self, trial: Trial, report: dict[str, Any]) -> None:
+        folder = self.journal.run_folder(trial)
+        if trial.status in ENDED:
+            return
+        if "status" in report:
+            trial.status, trial.message = report["status"], report.get("message", "")
+        elif report["step"] > trial.step:
+            trial.curve.append((report["step"], report["score"]))
+            trial.seconds = report["seconds"]
+            if not self.keeps(trial):
+                trial.status = "stopped"
+                (folder / worker.LOST_FILE).touch()
+        self.journal.save()
+        if trial.status in ("finished", "diverged"):
+            shutil.rmtree(folder / "checkpoints", ignore_errors=True)
+        self.on_change(trial)
+
+
+def run(work: Work, cluster: Cluster) -> None:
+    """Until the queue or the time is used up."""
+    from ray import tune
+    from ray.tune.schedulers import FIFOScheduler
+    from ray.tune.search import ConcurrencyLimiter, Searcher
+
+    running: dict[str, Trial] = {}
+    start, seconds_before = time.monotonic(), work.journal.seconds
+
+    class FromQueue(Searcher):
+        def suggest(self, trial_id: str) -> Any:
+            for trial in work.queue:
+                if trial.status in ENDED:
+                    continue
+                running[trial_id] = trial
+                try:
+                    return {"arguments": work.begin(trial, cluster)}
+                except UserError as error:  # Settings that are fine alone may clash.
+                    work.update(trial, {"status": "failed", "message": str(error)})
+            return Searcher.FINISHED
+
+        def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+            if error:
+                work.update(running[trial_id], {"status": "failed", "message": "its Ray worker or node died"})
+
+        def save_to_dir(self, *arguments: Any) -> None:
+            """The journal is the only state."""
+
+    class FromJournal(FIFOScheduler):
+        def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
+            work.journal.seconds = seconds_before + time.monotonic() - start
+            work.update(ours := running[trial.trial_id], result)
+            return self.CONTINUE if ours.status == "running" else self.STOP
+
+    storage = work.journal.folder / ".ray"
+    try:
+        tune.run(
+            _trainable,
+            search_alg=ConcurrencyLimiter(FromQueue("score", "max"), cluster.at_once),
+            scheduler=FromJournal(),
+            num_samples=-1,
+            resources_per_trial={"cpu": cluster.cpus, "gpu": cluster.gpus},
+            time_budget_s=work.seconds,
+            storage_path=str(storage),
+            trial_dirname_creator=lambda trial: trial.trial_id,
+            raise_on_failed_trial=False,
+            verbose=0,
+        )
+    finally:
+        interrupted = [trial for trial in running.values() if trial.status == "running"]
+        _save_and_stop([work.journal.run_folder(trial) for trial in interrupted])
+        for trial in interrupted:
+            trial.status = "waiting"
+        work.journal.seconds = seconds_before + time.monotonic() - start
+        work.journal.save()
+        shutil.rmtree(storage, ignore_errors=True)
+
+
+def _save_and_stop(folders: list[Path]) -> None:
+    """Asks through files, which reach every node, and waits for the checkpoints."""
+    deadline = time.monotonic() + worker.SECONDS_TO_SAVE
+    for folder in filter(Path.is_dir, folders):
+        (folder / "stop").touch()
+    for outcome in (folder / "outcome" for folder in folders):
+        while outcome.exists() and outcome.read_text() == "running" and time.monotonic() < deadline:
+            time.sleep(0.1)

@@ -1,0 +1,93 @@
+"""One trial on its node: the ordinary trainer in processes of its own, watched through its files."""
+
+import ctypes
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Generator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from hla_vit.files import read_json_lines
+
+LOST_FILE = "stopped-early"
+SECONDS_TO_SAVE = 25
+_PR_SET_PDEATHSIG = 1
+
+
+def _start_ranks(
+    folder: Path, config: str, ranks: int, environment: dict[str, str]
+) -> list[subprocess.Popen[bytes]]:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    shared = os.environ | environment | {"HLA_VIT_JOB_DIR": str(folder)}
+    world = {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+    processes = []
+    with (folder / "log.txt").open("ab") as log:
+        for rank in range(ranks):
+            place = world | {"RANK": rank, "LOCAL_RANK": rank} if ranks > 1 else {}
+            process = subprocess.Popen(
+                [sys.executable, "-m", "hla_vit", "train", "--config", config],
+                env=shared | {name: str(value) for name, value in place.items()},
+                stdout=log,
+                stderr=log,
+                # If Ray is killed, the trainer saves and ends too.
+                preexec_fn=prctl and (lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)),
+            )
+            processes.append(process)
+    return processes
+
+
+def _end(processes: list[subprocess.Popen[bytes]], patience_s: float) -> None:
+    for process in processes:
+        process.terminate()
+    for process in processes:
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(patience_s)
+        process.kill()
+        process.wait()
+
+
+def _ending(folder: Path, codes: list[int]) -> dict[str, str]:
+    outcome, _, message = (
+        (folder / "outcome").read_text() if (folder / "outcome").exists() else ""
+    ).partition("\n")
+    if outcome in ("finished", "diverged"):
+        return {"status": outcome, "message": message}
+    if outcome == "stopped" or 128 + signal.SIGTERM in codes:
+        return {"status": "waiting", "message": "interrupted"}
+    last_line = (folder / "log.txt").read_text(errors="replace").strip().rpartition("\n")[2]
+    return {"status": "failed", "message": message or f"exit code {codes[0]}: {last_line[:300]}"}
+
+
+def run_trial(
+    folder: Path, config: str, ranks: int, metric: str, known_step: int, environment: dict[str, str]
+) -> Generator[dict[str, Any], None, None]:
+    """Yields each validation after `known_step`, and last how the run ended."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for stale in ("outcome", "stop", LOST_FILE):
+        (folder / stale).unlink(missing_ok=True)
+    processes, log, size = _start_ranks(folder, config, ranks, environment), folder / "metrics.jsonl", -1
+    try:
+        ended = False
+        while not ended:
+            time.sleep(0.05)
+            codes = [process.poll() for process in processes]
+            ended = None not in codes or any(codes)
+            if log.exists() and (size != (size := log.stat().st_size) or ended):
+                for record in read_json_lines(log):
+                    if record["step"] > known_step and metric in record:
+                        known_step = record["step"]
+                        yield {"step": known_step, "score": record[metric], "seconds": record["seconds"]}
+    finally:
+        lost = (folder / LOST_FILE).exists()
+        _end(processes, 0 if lost else SECONDS_TO_SAVE)
+        if lost:
+            shutil.rmtree(folder / "checkpoints", ignore_errors=True)
+    yield _ending(folder, [process.returncode for process in processes])

@@ -1,0 +1,1 @@
+../hla_vit/templates/search.sbatch
