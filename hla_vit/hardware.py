@@ -7,7 +7,7 @@ import platform
 import torch
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def default_device() -> torch.device:
@@ -33,9 +33,10 @@ def tune_process(device: torch.device) -> None:
     if device.type == "cuda":
         torch.backends.cudnn.benchmark = True
     elif platform.libc_ver()[0] == "glibc":
-        # glibc returns each large tensor to the kernel, which zeroes its pages again for the next step.
+        # glibc returns freed tensors to the kernel, which zeroes their pages again for the next step.
+        # The largest still go back: kept, they fragment the heap to twice the memory.
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 

@@ -101,7 +101,7 @@ def finish(process, code=0, timeout=300):
         output = process.communicate(timeout=timeout)[0]
     finally:
         process.kill()
-    assert process.returncode == code, output
+    assert process.returncode == code, f"exit code {process.returncode}\n{output}"
     return output
 
 

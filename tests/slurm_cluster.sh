@@ -26,8 +26,8 @@ SelectType=select/cons_tres
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 ReturnToService=2
-NodeName=n1 NodeAddr=127.0.0.1 NodeHostname=$(hostname -s) Port=17001 CPUs=1
-NodeName=n2 NodeAddr=127.0.0.1 NodeHostname=$(hostname -s) Port=17002 CPUs=1
+NodeName=n1 NodeAddr=127.0.0.2 NodeHostname=$(hostname -s) Port=17001 CPUs=1
+NodeName=n2 NodeAddr=127.0.0.2 NodeHostname=$(hostname -s) Port=17002 CPUs=1
 PartitionName=all Nodes=n1,n2 Default=YES State=UP
 CONF
 {

@@ -167,7 +167,9 @@ def test_explain_draws_each_models_maps(finished_run, data, faces, tmp_path):
     probabilities, maps = attention_maps(baseline, pixels)
     # On a pooled linear head, Grad-CAM is the class activation map.
     features = baseline.features(network_input(baseline, torch.tensor(pixels[None])))[0]
-    activation = torch.einsum("c,chw->hw", baseline.heads["local_stream"].weight[probabilities.argmax()], features)
+    activation = torch.einsum(
+        "c,chw->hw", baseline.heads["local_stream"].weight[probabilities.argmax()], features
+    )
     torch.testing.assert_close(maps["Grad-CAM"], activation.relu() / 16)
     cli(
         "explain",

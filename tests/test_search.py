@@ -66,10 +66,13 @@ def test_a_search_never_reads_test_and_its_best_config_repeats_the_score(command
     assert "train.lr was" in refusal("search", *flags(pack, out, train__lr=0.5), "--trials=1")
 
 
-def test_a_killed_search_resumes_with_its_rungs_and_stops_a_two_rank_loser(commands, data, tmp_path):
+def test_a_killed_search_resumes_with_its_rungs_and_stops_a_two_rank_loser(commands, faces, tmp_path):
     """With this seed, the first trial learns, the second cannot, and the third diverges."""
+    for split in ("train", "val"):  # The same images in both, so that a short run's score rises.
+        shutil.copytree(faces / "val", tmp_path / "source" / split)
+    cli("pack", tmp_path / "source", data := tmp_path / "pack")
     out, space = tmp_path / "search", space_file(tmp_path, "train.lr: [3.0e-3, 1.0e-9, 1.0e+30]")
-    settings = {"train__max_steps": 400, "train__log_every": 10, "seed": 46, "train__warmup": 0.25}
+    settings = {"train__max_steps": 200, "train__log_every": 10, "seed": 46, "train__warmup": 0.25}
     arguments = [*flags(data, out, **settings), space, "--trials=3", "--ranks-per-trial=2"]
 
     def kill_when(condition):
@@ -77,7 +80,7 @@ def test_a_killed_search_resumes_with_its_rungs_and_stops_a_two_rank_loser(comma
         wait_for(lambda: condition(trials_of(out)) or wrapper.poll() is not None, 240)
         psutil.Process(wrapper.pid).children()[0].kill()
         wrapper.communicate(timeout=90)
-        wait_for(lambda: not commands.survivors(), 90)
+        wait_for(lambda: not commands.survivors(), 30)
 
     kill_when(lambda trials: trials and trials[0]["curve"])
     kill_when(lambda trials: trials[0]["status"] == "finished")
@@ -86,13 +89,13 @@ def test_a_killed_search_resumes_with_its_rungs_and_stops_a_two_rank_loser(comma
     assert "diverged" in finish(commands.search(*arguments)) and not commands.survivors()
     winner, loser, diverged = trials_of(out)
     assert winner == first and (out / "trials/trial-000/log.txt").read_text() == log
-    assert [step for step, _ in winner["curve"]] == list(range(40, 401, 40))
-    assert (loser["status"], loser["curve"][-1][0], diverged["status"]) == ("stopped", 120, "diverged")
+    assert [step for step, _ in winner["curve"]] == list(range(20, 201, 20))
+    assert (loser["status"], loser["curve"][-1][0], diverged["status"]) == ("stopped", 60, "diverged")
     assert result(out / "trials/trial-000")["world_size"] == 2 and not list(out.rglob("checkpoints"))
 
 
 def test_a_search_keeps_to_its_time(commands, data, tmp_path):
-    said = finish(commands.search(*flags(data, tmp_path, train__max_steps=10**6), "--minutes=0.2"), code=1)
+    said = finish(commands.search(*flags(data, tmp_path, train__max_steps=10**6), "--minutes=0.15"), code=1)
     assert "more --minutes" in said and "Traceback" not in said and not commands.survivors()
 
 

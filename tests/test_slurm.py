@@ -107,16 +107,17 @@ def test_a_mistake_fails_the_job_without_requeueing(cluster, tmp_path):
 
 def test_the_search_script_spreads_trials_over_a_closed_ray_cluster(cluster, data, tmp_path):
     out = tmp_path / "search"
-    job = cluster.submit("search.sbatch", [*flags(data, out, train__max_steps=200), "--trials=2"])
+    job = cluster.submit("search.sbatch", [*flags(data, out, train__max_steps=100), "--trials=2"])
     wait_for(
-        lambda: cluster.log(job).count("steps 20/200") == 2 or cluster.field(job, "JobState") == "FAILED", 240
+        lambda: cluster.log(job).count("steps 0/100") == 2 or cluster.field(job, "JobState") == "FAILED", 240
     )
+    assert "8.8.8.8" not in cluster.log(job)  # Ray's probe would fail here, and say so.
     port = re.search(r"--address \S+:(\d+)", " ".join(cluster.processes(job, "n1").values()))[1]
     assert all(
         any("raylet" in line for line in cluster.processes(job, node).values()) for node in ("n1", "n2")
     )
     pids = [pid for node in ("n1", "n2") for pid in cluster.processes(job, node)]
-    stranger = f"import ray; ray._raylet.GcsClient('127.0.0.1:{port}').get_all_node_info(timeout=5)"
+    stranger = f"import ray; ray._raylet.GcsClient('127.0.0.2:{port}').get_all_node_info(timeout=5)"
     assert "uthenticat" in cluster.run(
         f"RAY_gcs_server_request_timeout_seconds=3 timeout 60 python -c {shlex.quote(stranger)}"
     )

@@ -112,7 +112,9 @@ def test_compiled_training_matches_eager(data, tmp_path):
 
 def test_the_step_is_one_graph_that_other_weights_of_the_loss_reuse(data):
     graphs, split = [], Pack(data).split("train")
-    loader = TrainingLoader(split, SampleOrder(split.labels, 16, 0, False), NOISE_WIDTH + 4, torch.device("cpu"))
+    loader = TrainingLoader(
+        split, SampleOrder(split.labels, 16, 0, False), NOISE_WIDTH + 4, torch.device("cpu")
+    )
 
     def backend(graph, inputs):
         graphs.append(graph)
@@ -121,7 +123,9 @@ def test_the_step_is_one_graph_that_other_weights_of_the_loss_reuse(data):
     for step, weight in enumerate((0.4, 0.4, 0.7)):
         config = config_of(data, "", model__lambda_local=weight)
         objective = Objective(first_network(config, split.pack.classes)[0], config.augment, "bf16")
-        torch.compile(objective, backend=backend, fullgraph=True, dynamic=False)(*loader.read(step)).backward()
+        torch.compile(objective, backend=backend, fullgraph=True, dynamic=False)(
+            *loader.read(step)
+        ).backward()
     assert len(graphs) == 1
 
 

@@ -16,7 +16,7 @@ from hla_vit.files import sha256_of
 REPOSITORY, FILE = "opencv/face_detection_yunet", "face_detection_yunet_2023mar.onnx"
 SHA256 = "8f2383e4dd3cfbb4553ea8718107fc0423210dc964f9f4280604804ed2552fa4"
 FRAMING_SAMPLE = 200
-_MIN_SCORE, _SAME_FACE, _ALREADY_A_CROP = 0.6, 0.4, 0.65
+_MIN_SCORE, _SURE_SCORE, _SAME_FACE, _ALREADY_A_CROP = 0.6, 0.8, 0.4, 0.65
 # YuNet finds faces of about 10 to 300 pixels, so a photo is tried at several sizes.
 _CLOSE_UP, _SIDES, _SECOND_CHANCES = 128, (640, 1920), (256, 80)
 
@@ -113,6 +113,15 @@ def _close_up(image: Image.Image, file: Path) -> list[Face]:
     return _detect_at(image, _CLOSE_UP, _CLOSE_UP // 4, file)
 
 
+def _holds_up(face: Face, image: Image.Image, file: Path) -> bool:
+    """A large but doubtful face must be found again on its own; flukes rarely are."""
+    if face.score > _SURE_SCORE or not _CLOSE_UP / 2 < face.height < max(image.size) / 2:
+        return True
+    x, y = face.centre
+    around = image.crop((x - face.height, y - face.height, x + face.height, y + face.height))
+    return bool(_detect_at(around, _CLOSE_UP, 0, file))
+
+
 def find_faces(image: Image.Image, file: Path) -> list[Face]:
     """The largest first."""
     longest = max(image.size)
@@ -124,7 +133,9 @@ def find_faces(image: Image.Image, file: Path) -> list[Face]:
         found = found or _detect_at(image, side, 32, file)
     faces: list[Face] = []
     for face in sorted(found, key=lambda face: -face.score):
-        if all(_overlap(face.box, other.box) < _SAME_FACE for other in faces):
+        if all(_overlap(face.box, other.box) < _SAME_FACE for other in faces) and _holds_up(
+            face, image, file
+        ):
             faces.append(face)
     return sorted(faces, key=lambda face: -face.height)
 

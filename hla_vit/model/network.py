@@ -71,7 +71,9 @@ class HlaVit(nn.Module):
             local = features if self.local_attention is None else self.local_attention(features)
             logits.append(self.heads["local_stream"](local.mean(1)))
         if self.encoder is not None:
-            logits.append(self.heads["global_stream"](self.encoder(features, noise if self.noise_width else None)))
+            logits.append(
+                self.heads["global_stream"](self.encoder(features, noise if self.noise_width else None))
+            )
         return torch.stack(logits).to(self.mean.dtype)
 
     def forward(self, images: Tensor, noise: Tensor | None = None) -> Tensor:

@@ -4,12 +4,15 @@ import logging
 import os
 import secrets
 import shutil
+import signal
 import socket
+import subprocess
+import sys
 import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,8 +27,11 @@ from hla_vit.files import write_text
 from hla_vit.search import worker
 from hla_vit.search.journal import ENDED, Journal, Trial
 
-_QUIET = {
+_SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
+    # Otherwise Ray finds a node's address by probing the route to a public host. We always give it.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_kill_child_processes_on_worker_exit": "false",  # A trainer ends by itself, after saving.
     "RAY_AIR_NEW_OUTPUT": "0",
     "RAY_TRAIN_ENABLE_V2_MIGRATION_WARNINGS": "0",
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
@@ -33,7 +39,7 @@ _QUIET = {
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
     "TUNE_FUNCTION_THREAD_TIMEOUT_S": str(worker.SECONDS_TO_SAVE),
 }
-_CPU_THREADS, _NODE_PATIENCE_S = 4, 180
+_CPU_THREADS, _NODE_PATIENCE_S, _OBJECT_STORE_BYTES = 4, 180, 100 * 2**20
 
 
 @dataclass(frozen=True)
@@ -77,14 +83,15 @@ def _fit(asked: Resources, nodes: list[dict[str, float]]) -> Cluster:
     return Cluster(gpus, cpus, ranks, at_once)
 
 
-def _own_address(address: str, patience_s: float) -> str:
-    """This host's side of the route to the cluster. Ray would probe the route to a public host."""
+def _own_address(address: str, deadline: float) -> str:
+    """This host's side of the route to the cluster."""
     host, _, port = address.rpartition(":")
-    deadline = time.monotonic() + patience_s
     while True:
         try:
             with socket.create_connection((host, int(port)), timeout=10) as connection:
-                return connection.getsockname()[0]
+                own, head = connection.getsockname()[0], connection.getpeername()[0]
+            local = {each.address for interface in psutil.net_if_addrs().values() for each in interface}
+            return head if head in local else own
         except (OSError, ValueError) as error:
             if time.monotonic() >= deadline:
                 raise UserError(
@@ -93,61 +100,82 @@ def _own_address(address: str, patience_s: float) -> str:
             time.sleep(1)
 
 
-@contextmanager
-def connected(asked: Resources) -> Iterator[Cluster]:
-    """Joins a cluster, or starts a private one that makes no outside contact and ends with this."""
-    with ExitStack() as stack:
-        stack.enter_context(patch.dict(os.environ, _QUIET))
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
-        options: dict[str, Any] = {"logging_level": logging.CRITICAL, "log_to_driver": False}
-        home = {}
-        # The batch script starts its nodes and this at the same time.
-        expected = int(os.environ.get("HLA_VIT_RAY_NODES", 0))
-        patience_s = _NODE_PATIENCE_S if expected else 0
-        if asked.address:
-            options |= {"address": asked.address, "_node_ip_address": _own_address(asked.address, patience_s)}
-        else:
-            scratch = stack.enter_context(
-                tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True)
-            )
-            # With this file in their home, Ray's daemons skip their look-ups of cloud metadata.
-            (Path(scratch) / "ray_bootstrap_config.yaml").write_text("{}")
-            home = {"HOME": scratch}
-            os.environ.update(
-                RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
-                RAY_AUTH_MODE="token",
-                RAY_AUTH_TOKEN=secrets.token_hex(32),
-            )
-            options |= {"address": "local", "include_dashboard": False, "num_cpus": usable_cores()}
-            options |= {"_temp_dir": scratch, "object_store_memory": 100 * 2**20}
-        import ray
-
-        stack.callback(_shut_down, set(psutil.Process().children()))
-        with patch.dict(os.environ, home):
-            try:
-                ray.init(**options)
-            except (ConnectionError, ray.exceptions.RayError) as error:
-                raise UserError(
-                    f"Ray did not start: {first_line(error)} Check --address and its token."
-                ) from error
-        deadline = time.monotonic() + patience_s
-        while len(ray.nodes()) < expected and time.monotonic() < deadline:
-            time.sleep(0.5)
-        yield _fit(asked, [node["Resources"] for node in ray.nodes() if node["Alive"]])
-
-
-def _shut_down(not_rays: set[psutil.Process]) -> None:
+def _initialise(**options: Any) -> None:
     import ray
 
-    started = [
-        each
-        for child in set(psutil.Process().children()) - not_rays
-        for each in (child, *child.children(True))
-    ]
-    ray.shutdown()
-    for process in psutil.wait_procs(started, timeout=1)[1]:  # Ray's agents can linger.
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
+    on_term = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init(logging_level=logging.CRITICAL, log_to_driver=False, **options)
+    except (ConnectionError, ray.exceptions.RayError) as error:
+        raise UserError(f"Ray did not start: {first_line(error)} Check --address and its token.") from error
+    signal.signal(signal.SIGTERM, on_term)  # Ray's own handler prints a stack dump.
+
+
+def _join(address: str) -> None:
+    import ray
+
+    # The batch script starts its nodes and this at the same time.
+    expected = int(os.environ.get("HLA_VIT_RAY_NODES", 0))
+    deadline = time.monotonic() + _NODE_PATIENCE_S * bool(expected)
+    _initialise(address=address, _node_ip_address=_own_address(address, deadline))
+    while len(ray.nodes()) < expected and time.monotonic() < deadline:
+        time.sleep(0.5)
+
+
+def _private_home(folder: str) -> str:
+    """With this file in their home, Ray's daemons skip their look-ups of cloud metadata."""
+    Path(folder).mkdir(mode=0o700, exist_ok=True)
+    Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
+    return folder
+
+
+def serve_node(home: str, address: str, *arguments: str) -> None:
+    """`ray start` on one node of an allocation, with no outside contact. For search.sbatch."""
+    os.environ.update(_SETTINGS, HOME=_private_home(home))
+    from ray.scripts import scripts
+
+    # With its probe off, `ray start` refuses to join a cluster, as it cannot find its own address.
+    with (
+        patch.object(scripts.services, "get_node_ip_address", lambda *_: address),
+        patch.object(scripts.ray_constants, "ENABLE_RAY_CLUSTER", True),
+    ):
+        ports = ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
+        node = [f"--node-ip-address={address}", f"--object-store-memory={_OBJECT_STORE_BYTES}"]
+        scripts.start(["--block", *node, *ports, *arguments])
+
+
+def _start_private(stack: ExitStack) -> None:
+    """On loopback, behind a token, with no outside contact."""
+    home = _private_home(tempfile.mkdtemp(prefix="ray", dir="/tmp"))  # Short, for its sockets' paths.
+    os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
+    earlier = set(psutil.Process().children(recursive=True))
+    try:
+        with patch.dict(os.environ, HOME=home):
+            _initialise(
+                address="local",
+                include_dashboard=False,
+                num_cpus=usable_cores(),
+                object_store_memory=_OBJECT_STORE_BYTES,
+                _temp_dir=home,
+            )
+    finally:
+        daemons = [str(process.pid) for process in set(psutil.Process().children(recursive=True)) - earlier]
+        janitor = [sys.executable, "-m", "hla_vit.search.janitor", home, *daemons]
+        stack.enter_context(subprocess.Popen(janitor, stdin=subprocess.PIPE, start_new_session=True))
+
+
+@contextmanager
+def connected(asked: Resources) -> Iterator[Cluster]:
+    """Joins a cluster, or starts one that ends with this."""
+    with patch.dict(os.environ, _SETTINGS), warnings.catch_warnings(action="ignore"), ExitStack() as stack:
+        if asked.address:
+            _join(asked.address)
+        else:
+            _start_private(stack)
+        import ray  # Only now: it reads its settings when it is imported.
+
+        stack.callback(ray.shutdown)
+        yield _fit(asked, [node["Resources"] for node in ray.nodes() if node["Alive"]])
 
 
 def _trainable(job: dict[str, Any]) -> None:
@@ -278,3 +306,7 @@ def _save_and_stop(folders: list[Path]) -> None:
     for outcome in (folder / "outcome" for folder in folders):
         while outcome.exists() and outcome.read_text() == "running" and time.monotonic() < deadline:
             time.sleep(0.1)
+
+
+if __name__ == "__main__":
+    serve_node(*sys.argv[1:])

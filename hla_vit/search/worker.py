@@ -37,7 +37,8 @@ def _start_ranks(
                 env=shared | {name: str(value) for name, value in place.items()},
                 stdout=log,
                 stderr=log,
-                # If Ray is killed, the trainer saves and ends too.
+                # If Ray dies, the trainer is not killed with its group, but told to save and end.
+                start_new_session=True,
                 preexec_fn=prctl and (lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)),
             )
             processes.append(process)

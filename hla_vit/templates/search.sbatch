@@ -23,7 +23,7 @@ command=search
 
 # Ray runs the code of whoever reaches its ports. The token travels only in this job's environment.
 RAY_AUTH_TOKEN=$(python3 -c 'import secrets; print(secrets.token_hex(32))')
-export RAY_AUTH_MODE=token RAY_AUTH_TOKEN RAY_USAGE_STATS_ENABLED=0
+export RAY_AUTH_MODE=token RAY_AUTH_TOKEN
 
 address_of() { scontrol show node "$1" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p' | xargs getent ahostsv4 | awk '{print $1; exit}'; }
 head_port=$(python3 -c 'import socket; print(socket.create_server(("", 0)).getsockname()[1])')
@@ -32,16 +32,13 @@ cpus=${SLURM_CPUS_PER_TASK:-$SLURM_CPUS_ON_NODE}
 scratch=$(mktemp -du /tmp/ray.XXXXXXXX)
 
 start_ray() {
-  # With this file in their home, Ray's daemons skip their look-ups of cloud metadata.
-  (umask 077 && mkdir -p "$scratch" && echo '{}' >"$scratch/ray_bootstrap_config.yaml")
   role=(--head --port="$head_port" --include-dashboard=false --temp-dir="$scratch")
   if [[ $SLURMD_NODENAME != "$1" ]]; then
     role=(--address="$head")
     until (: <"/dev/tcp/${head/://}") 2>/dev/null; do sleep 1; done
   fi
-  HOME=$scratch exec ray start --block "${role[@]}" --node-ip-address="$(address_of "$SLURMD_NODENAME")" \
-    --num-cpus="$cpus" --num-gpus="${SLURM_GPUS_ON_NODE:-0}" --object-store-memory=100000000 \
-    --min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0 >/dev/null
+  exec python3 -m hla_vit.search.driver "$scratch" "$(address_of "$SLURMD_NODENAME")" "${role[@]}" \
+    --num-cpus="$cpus" --num-gpus="${SLURM_GPUS_ON_NODE:-0}" >/dev/null
 }
 export -f address_of start_ray
 export head head_port cpus scratch

@@ -21,7 +21,9 @@ _HEADROOM = 1.15
 
 
 def _is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(re.search(_OUT_OF_MEMORY, str(error)))
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(
+        re.search(_OUT_OF_MEMORY, str(error))
+    )
 
 
 @contextmanager
