@@ -163,12 +163,14 @@ def main():
         pass
     usual = time.perf_counter() - start
     print(
-        f"one torchvision pass over {len(paths):,} files: {usual:.1f} s; packing took {seconds / usual:.2f} of it"
+        f"one torchvision pass over {len(paths):,} files: {usual:.1f} s; packing took "
+        f"{seconds / usual:.2f} of it"
     )
     pack = Pack(work / "whole")
     compare_loaders(scratch / "stand-in-tenth", Pack(work / "tenth"), work)
     print(
-        f"loader, one core, ours over the whole pack, cached or not: {images_per_s(our_batches(pack), 1000):,.0f} images/s"
+        "loader, one core, ours over the whole pack, cached or not: "
+        f"{images_per_s(our_batches(pack), 1000):,.0f} images/s"
     )
     time_tenfold_index(pack, work / "tenfold")
     settings = "--preset=demo --model.image_size=32 --train.epochs=1 --train.batch_size=128".split()
@@ -176,7 +178,8 @@ def main():
     wait = np.mean([line["data_wait"] for line in metrics(work / "run")])
     size = sum(shard["bytes"] for shard in pack.manifest["shards"]) / 1e9
     print(
-        f"an epoch on two ranks: {seconds:.0f} s, data wait {wait:.1%}, {memory:.2f} GB beside {size:.1f} GB of shards"
+        f"an epoch on two ranks: {seconds:.0f} s, data wait {wait:.1%}, {memory:.2f} GB beside {size:.1f} "
+        "GB of shards"
     )
     shutil.rmtree(work)
 

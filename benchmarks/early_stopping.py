@@ -58,7 +58,8 @@ def main():
     asha, finals = Asha(study.config.train.warmup), [trial.score for trial in trials]
     print(f"final val accuracy: {min(finals):.2%} to {max(finals):.2%}")
     print(
-        f"spread between {SEEDS} seeds: s.d. {100 * statistics.stdev(trial.score for trial in seeds):.2f} points"
+        f"spread between {SEEDS} seeds: s.d. {100 * statistics.stdev(trial.score for trial in seeds):.2f} "
+        "points"
     )
     for rung in asha.rungs:
         correlation = spearmanr([score_at(trial, rung) for trial in trials], finals).statistic
@@ -69,8 +70,8 @@ def main():
         *(replay(asha, random.Random(n).sample(trials, TRIALS)) for n in range(ORDERS)), strict=True
     )
     print(
-        f"over {ORDERS} orders: {statistics.mean(shares):.1%} of the steps, {100 * statistics.mean(losses):.2f} points "
-        f"lost on average and {100 * max(losses):.2f} at worst"
+        f"over {ORDERS} orders: {statistics.mean(shares):.1%} of the steps, "
+        f"{100 * statistics.mean(losses):.2f} points lost on average and {100 * max(losses):.2f} at worst"
     )
 
 

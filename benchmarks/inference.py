@@ -49,7 +49,8 @@ def main(folder, photo=None, detector=None):
     commands["predict, one face, from start to exit"] = ["predict", folder, folder / "face.png", "--cropped"]
     for name, arguments in commands.items():
         print(
-            f"hla-vit {name}: {median_seconds(lambda arguments=arguments: run(*HLA_VIT, *arguments), 3, 0):.2f} s"
+            f"hla-vit {name}: "
+            f"{median_seconds(lambda arguments=arguments: run(*HLA_VIT, *arguments), 3, 0):.2f} s"
         )
 
 

@@ -25,14 +25,16 @@ TRIALS = 3
 def two_rank_efficiency(pack, scratch):
     rates = {}
     for count in (1, 2):
-        settings = "--model.weights=none --train.threads=1 --train.compile=false --train.log_every=1 --train.max_steps=6"
+        settings = "--model.weights=none --train.threads=1 --train.compile=false"
+        settings += " --train.log_every=1 --train.max_steps=6"
         settings += f" --train.batch_size={16 * count} --eval.select=last"
         run(*ranks(count), "--data", pack, "--out", scratch / f"ranks{count}", *settings.split())
         rates[count] = statistics.median(
             line["images_per_s"] for line in metrics(scratch / f"ranks{count}")[2:]
         )
     print(
-        f"paper network, 16 images a rank: {rates[1]:.2f} images/s on one rank, {rates[2]:.2f} on two: {rates[2] / rates[1] / 2:.0%}"
+        f"paper network, 16 images a rank: {rates[1]:.2f} images/s on one rank, {rates[2]:.2f} on two: "
+        f"{rates[2] / rates[1] / 2:.0%}"
     )
 
 
@@ -44,7 +46,8 @@ def checkpoint_cost(scratch):
     seconds = median_seconds(lambda: checkpoint.save(scratch / "checkpoints", saved, 1), 3)
     size = sum(tensor.nbytes for tensor in tensors.values()) / 1e6
     print(
-        f"checkpoint of {size:.0f} MB: {seconds:.2f} s, {seconds / 60 / config.train.checkpoint_minutes:.2%} of the default interval"
+        f"checkpoint of {size:.0f} MB: {seconds:.2f} s, "
+        f"{seconds / 60 / config.train.checkpoint_minutes:.2%} of the default interval"
     )
 
 

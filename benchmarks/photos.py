@@ -36,7 +36,8 @@ def main():
     options = parser.parse_args()
     model, pack = hla_vit.load(options.run, detector=options.detector), Pack(options.pack)
     print(
-        f"recorded: {model.framing}\nmeasured: {measure_framing(pack.split('train').sample(FRAMING_SAMPLE), model.detector)}"
+        f"recorded: {model.framing}\nmeasured: "
+        f"{measure_framing(pack.split('train').sample(FRAMING_SAMPLE), model.detector)}"
     )
     split = pack.split(options.split)
     faces, truth = split.read(np.arange(len(split))), np.array(pack.classes)[split.labels]

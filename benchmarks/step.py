@@ -93,7 +93,8 @@ def main():
     peak = peak_flops()
     print(f"{hardware.describe(DEVICE)}, torch {torch.__version__}, batch {options.batch}")
     print(
-        f"{PRECISION} matrix-product peak: {peak / 1e12:.2f} TFLOP/s, or {peak / FLOP_PER_IMAGE:,.1f} images/s"
+        f"{PRECISION} matrix-product peak: {peak / 1e12:.2f} TFLOP/s, or {peak / FLOP_PER_IMAGE:,.1f} "
+        "images/s"
     )
     rates = {}
     for name in options.only.split(","):
@@ -104,8 +105,9 @@ def main():
         else:
             rates[name] = float(run(sys.executable, __file__, "--child", name, "--batch", options.batch))
         print(
-            f"({name}) {LOOPS[name]:<56} {rates[name]:9,.2f} images/s, {rates[name] * FLOP_PER_IMAGE / peak:.0%} "
-            f"of peak{note} [{time.perf_counter() - start:.0f} s with start-up]",
+            f"({name}) {LOOPS[name]:<56} {rates[name]:9,.2f} images/s, "
+            f"{rates[name] * FLOP_PER_IMAGE / peak:.0%} of peak{note} [{time.perf_counter() - start:.0f} s "
+            "with start-up]",
             flush=True,
         )
     if "d" in rates:

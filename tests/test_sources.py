@@ -58,7 +58,8 @@ def test_affectnet_first_release(tmp_path):
         "0/gone.jpg,1,1,9,9,1;1,1,0,0",
         "0/zero.jpg,1,1,9,9,1;1,1,0,0",
     ]
-    header = "subDirectory_filePath,face_x,face_y,face_width,face_height,facial_landmarks,expression,valence,arousal"
+    header = "subDirectory_filePath,face_x,face_y,face_width,face_height,facial_landmarks,expression"
+    header += ",valence,arousal"
     (lists := root / "Manually_Annotated_file_lists").mkdir()
     (lists / "training.csv").write_text("\n".join([header, *rows[:110], *quirks]))
     (lists / "validation.csv").write_text("\n".join(rows[110:]))

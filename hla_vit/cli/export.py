@@ -16,6 +16,7 @@ def run(arguments: Sequence[str]) -> None:
     model = load_model(options.run)
     difference = export_onnx(model, options.file)
     print(
-        f"Wrote {options.file}. It takes uint8 `pixels` of shape (batch, {', '.join(map(str, model.pixels.shape))}) "
-        f"and gives `probabilities`, within {difference:.0e} of PyTorch's. Its metadata holds the class names."
+        f"Wrote {options.file}. It takes uint8 `pixels` of shape (batch, "
+        f"{', '.join(map(str, model.pixels.shape))}) and gives `probabilities`, within {difference:.0e} of "
+        "PyTorch's. Its metadata holds the class names."
     )

@@ -102,8 +102,8 @@ def _cached(location: str, manifest: dict[str, Any]) -> Pack:
         lacking = [file for file in (index, *manifest["shards"]) if not _is_intact(folder, file)]
         if (needed := sum(file["bytes"] for file in lacking)) > (free := shutil.disk_usage(folder).free):
             raise UserError(
-                f"The node's copy of the pack needs {needed / 1e9:.1f} GB, but {folder} has {free / 1e9:.1f} GB "
-                "free. Set HLA_VIT_CACHE to a larger local disk."
+                f"The node's copy of the pack needs {needed / 1e9:.1f} GB, but {folder} has "
+                f"{free / 1e9:.1f} GB free. Set HLA_VIT_CACHE to a larger local disk."
             )
         if lacking:
             print(f"Copying {needed / 1e6:,.0f} MB of the pack to {folder}", file=sys.stderr, flush=True)

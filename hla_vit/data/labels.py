@@ -98,9 +98,9 @@ def names_for(labels: Iterable[str], order: Mapping[int, str] | None) -> dict[st
             names[label] = canonical(label)
         elif order is None:
             raise UserError(
-                f"The labels are bare numbers ({some(sorted(distinct), 12)}), and datasets order their classes "
-                f"differently. Say what they mean with --labels: one of {', '.join(ORDERS)}, or your own "
-                "(--labels 0=neutral,1=happy,...)."
+                f"The labels are bare numbers ({some(sorted(distinct), 12)}), and datasets order their "
+                f"classes differently. Say what they mean with --labels: one of {', '.join(ORDERS)}, or "
+                "your own (--labels 0=neutral,1=happy,...)."
             )
         elif value not in order:
             raise UserError(

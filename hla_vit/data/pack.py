@@ -191,8 +191,8 @@ def _by_split(source: Source) -> dict[str, list[Numbered]]:
     outside = [sample.source for _, sample in usable if not sample.split]
     if outside and len(outside) < len(usable):
         raise UserError(
-            f"Some images belong to train, val or test, but {len(outside):,} belong to none ({some(outside)}). "
-            "Give every image a split, or none."
+            f"Some images belong to train, val or test, but {len(outside):,} belong to none "
+            f"({some(outside)}). Give every image a split, or none."
         )
     return {split: [item for item in usable if (item[1].split or "train") == split] for split in SPLITS}
 
@@ -200,8 +200,8 @@ def _by_split(source: Source) -> dict[str, list[Numbered]]:
 def _check_classes(classes: Sequence[str], training_counts: dict[str, int]) -> None:
     if not 2 <= len(classes) <= MAX_CLASSES:
         raise UserError(
-            f"A pack needs 2 to {MAX_CLASSES:,} classes, but this source has {len(classes):,} ({some(classes)}). "
-            "Check that the right folders or column hold the labels."
+            f"A pack needs 2 to {MAX_CLASSES:,} classes, but this source has {len(classes):,} "
+            f"({some(classes)}). Check that the right folders or column hold the labels."
         )
     if empty := [name for name in classes if not training_counts[name]]:
         raise UserError(

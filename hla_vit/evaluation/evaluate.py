@@ -28,7 +28,8 @@ def evaluate(
     if not len(known):
         raise UserError(
             f"The model's classes ({some(model.classes, 8)}) share no name with those of these images "
-            f"({some(split.pack.classes, 8)}). Pack them under the same names, or fine-tune with --model.init."
+            f"({some(split.pack.classes, 8)}). Pack them under the same names, or fine-tune with "
+            "--model.init."
         )
     if set(model.classes) != set(split.pack.classes):
         extras["unmatched_classes"] = {

@@ -50,7 +50,8 @@ def listed_rows(path: Path, split: Split) -> tuple[np.ndarray, dict[str, Any]]:
         sources = split.columns("source")["source"][:2].to_pylist()
         raise UserError(
             f"None of the {len(entries):,} entries of {path} ({some(entries, 2)}) names an image of "
-            f"{split.names[0]} ({some(sources)}). Check that the list is for this dataset, release and --split."
+            f"{split.names[0]} ({some(sources)}). Check that the list is for this dataset, release and "
+            "--split."
         )
     return np.array(sorted(rows)), {"file": path.name, "entries": len(entries), "matched": matched}
 

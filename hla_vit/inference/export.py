@@ -39,7 +39,7 @@ class _Deployed(nn.Module):
 
 
 def export_onnx(model: TrainedModel, path: Path) -> float:
-    """Returns the largest difference from PyTorch's probabilities. A file that fails the check is not kept."""
+    """Returns the largest difference from PyTorch's probabilities; a file that differs is not kept."""
     if path.suffix.lower() != ".onnx":
         raise UserError(f"{path} does not end in .onnx. Name the file to write, such as model.onnx.")
     pixels = _test_images(model)

@@ -87,8 +87,9 @@ def _say_started(event: Started) -> None:
     )
     say(
         f"Training '{facts['preset']}' ({facts['parameters'] / 1e6:.2f}M parameters) on "
-        f"{facts['training_images']:,} images{', balanced,' * facts['balanced']} for {event.total_steps:,} steps\n"
-        f"{ranks}, {facts['precision']}, BatchNorm {facts['batch_norm']}{', compiled' * facts['compiled']}"
+        f"{facts['training_images']:,} images{', balanced,' * facts['balanced']} for {event.total_steps:,} "
+        f"steps\n{ranks}, {facts['precision']}, BatchNorm "
+        f"{facts['batch_norm']}{', compiled' * facts['compiled']}"
     )
     if event.step:
         say(f"Resuming from the checkpoint of step {event.step:,}.")

@@ -19,7 +19,8 @@ def _caveats(scores: dict[str, Any]) -> list[str]:
     lines = []
     if subset := scores.get("subset"):
         lines.append(
-            f"{subset['matched']:,} of the {subset['entries']:,} entries of {subset['file']} matched an image."
+            f"{subset['matched']:,} of the {subset['entries']:,} entries of {subset['file']} matched an "
+            "image."
         )
     if unmatched := scores.get("unmatched_classes"):
         if names := unmatched["only_in_data"]:
@@ -83,9 +84,9 @@ def run_section(result: dict[str, Any]) -> Section:
         [
             "The faces are synthetic cartoons, so the scores say nothing about real faces."
             * data["synthetic"],
-            f"Preset {result['preset']}, {result['parameters'] / 1e6:.2f}M parameters, {result['steps']:,} steps on "
-            f"{result['world_size']} x {result['device']} in {result['precision']}. The weights are those of step "
-            f"{result['selected_step']:,} ({_selection(result)}).",
+            f"Preset {result['preset']}, {result['parameters'] / 1e6:.2f}M parameters, {result['steps']:,} "
+            f"steps on {result['world_size']} x {result['device']} in {result['precision']}. The weights "
+            f"are those of step {result['selected_step']:,} ({_selection(result)}).",
             f"Data: {data['dataset']}, labels: {data['label_rule']}, fingerprint {data['fingerprint']}. "
             f"{data['official_counts'] or ''}",
             f"Differences from the paper: {'; '.join(result['deviations_from_paper'])}.",
@@ -138,17 +139,19 @@ def model_card(result: dict[str, Any], classes: Sequence[str], origin: str, size
         if (split := result.get(name))
     ]
     use = (
-        f"It sorts faces into: {', '.join(classes)}. Load it with hla_vit.load(FOLDER_OR_HUB_ID).predict(images), "
-        f"or run hla-vit predict. It sees {size} crops; config.json holds the class order, preprocessing and framing."
+        f"It sorts faces into: {', '.join(classes)}. Load it with "
+        f"hla_vit.load(FOLDER_OR_HUB_ID).predict(images), or run hla-vit predict. It sees {size} crops; "
+        "config.json holds the class order, preprocessing and framing."
     )
     terms = (
-        f"Training started from {origin}. The terms of those weights and of the dataset carry over to this model. "
-        "The published IR50 face weights, AffectNet and RAF-DB are for non-commercial research only."
+        f"Training started from {origin}. The terms of those weights and of the dataset carry over to this "
+        "model. The published IR50 face weights, AffectNet and RAF-DB are for non-commercial research "
+        "only."
     )
     limits = (
-        "An expression label is how annotators read a picture. It is not a person's feeling, intent or character, "
-        "and must not be used to judge anyone. Accuracy was not measured by age, gender or skin tone, and falls on "
-        "images unlike the training data."
+        "An expression label is how annotators read a picture. It is not a person's feeling, intent or "
+        "character, and must not be used to judge anyone. Accuracy was not measured by age, gender or "
+        "skin tone, and falls on images unlike the training data."
     )
     return [
         Section("Use", [use]),

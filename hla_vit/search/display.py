@@ -90,14 +90,15 @@ class Findings:
             f"Early stopping saved {saved:,} of {whole:,} steps ({saved / whole:.0%}).",
             verdict(self.reruns)
             if self.reruns
-            else f"Sampling {self.val_images:,} val images alone allows ±{50 * (high - low):.1f} points, and a "
-            "winner's score holds its luck. --confirm 3 reruns the leaders and the default on fresh seeds.",
+            else f"Sampling {self.val_images:,} val images alone allows ±{50 * (high - low):.1f} points, "
+            "and a winner's score holds its luck. --confirm 3 reruns the leaders and the default on fresh "
+            "seeds.",
         ]
         if self.fusion:
             weight, score = max(self.fusion, key=lambda point: (point[1], -abs(point[0] - 0.5)))
             lines.append(
-                f"Fusing its logits at a local weight of {weight:g} gives {percent(score)} on the same val images "
-                "(--model.fusion_local)."
+                f"Fusing its logits at a local weight of {weight:g} gives {percent(score)} on the same val "
+                "images (--model.fusion_local)."
             )
         return lines
 

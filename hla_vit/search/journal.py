@@ -40,7 +40,8 @@ class Trial:
     @property
     def score(self) -> float:
         """Of the weights that the run would keep."""
-        return max((score for _, score in self.curve[-self.keeps_last :]), default=0.0)
+        candidates = self.curve[-1:] if self.keeps_last else self.curve
+        return max((score for _, score in candidates), default=0.0)
 
 
 class Journal:

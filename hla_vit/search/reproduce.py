@@ -52,8 +52,8 @@ class Reproduction:
                 for title, rows in map(EXPERIMENTS.__getitem__, self.experiments)
             ),
             f"{runs} distinct runs of '{study.config.preset}': {steps:,} steps, {images:,} images, about "
-            f"{images * training_flop(study.network) / 1e15:,.2f} PFLOP and {runs * size / 1e9:.2f} GB of models. "
-            f"At 1,000 images/s that is {images / 3.6e6:,.1f} device-hours.",
+            f"{images * training_flop(study.network) / 1e15:,.2f} PFLOP and {runs * size / 1e9:.2f} GB of "
+            f"models. At 1,000 images/s that is {images / 3.6e6:,.1f} device-hours.",
         ]
 
     def run(self, resources: driver.Resources) -> list[Section]:
@@ -98,9 +98,9 @@ class Reproduction:
             if all(text in e["deviations_from_paper"] for e in examples)
         ]
         method = [
-            f"Scores are percentages on {self.split}, as the mean ± standard deviation over seeds. The interval is "
-            "the 95% range that sampling the images alone allows. Each run's weights were chosen on val; the "
-            "paper chose λ and depth on test, and reports single runs.",
+            f"Scores are percentages on {self.split}, as the mean ± standard deviation over seeds. The "
+            "interval is the 95% range that sampling the images alone allows. Each run's weights were "
+            "chosen on val; the paper chose λ and depth on test, and reports single runs.",
             examples[0]["data"]["official_counts"] or "The paper has no figures for this dataset.",
             f"Settings: {'; '.join(shared)}.",
             *faults,

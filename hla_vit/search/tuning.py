@@ -112,12 +112,14 @@ class Search:
     def _reruns(self) -> list[Trial]:
         """Seeds that no trial has seen, because a winner's own score holds its luck."""
         leaders: dict[str, dict[str, Any]] = {trial.name: trial.changes for trial in self._ranked()[:LEADERS]}
+        if leaders:
+            leaders[DEFAULT] = {}
         seeds = [(self.study.config.seed + offset + 1) % 2**32 for offset in range(self.options.confirm)]
         return [
             self._add(
                 self.study.trial(f"{name.removeprefix('the ')}-seed{seed}", changes | {"seed": seed}, name)
             )
-            for name, changes in (leaders | {DEFAULT: {}} if leaders else {}).items()
+            for name, changes in leaders.items()
             for seed in seeds
         ]
 

@@ -50,7 +50,7 @@ def deviations_from_paper(config: Config, pack: Pack, model: TrainedModel, preci
     if precision != "fp32":
         found.append(f"training used {precision} mixed precision")
     if not config.train.include_val:
-        found.append("a held-out val split chose the weights; the paper has none")
+        found.append("the weights were chosen on a held-out val split, which the paper lacks")
     if pack.manifest["dataset"] == "ferplus":
         found.append(
             f"labels follow the rule '{pack.manifest['label_rule']}'; no rule gives the paper's counts"

@@ -151,6 +151,8 @@ class Replicas:
         self.module = self._prepare(module)
 
     def _prepare(self, module: nn.Module) -> Any:
+        if module._compiled_call_impl:  # Compiled whole, for a lone GPU: DDP would only add copies.
+            return module
         # torch 2.14 deprecates broadcast_buffers, but Accelerate cannot pass its successor.
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             replicated = self.accelerator.prepare(module)

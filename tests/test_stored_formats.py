@@ -1,0 +1,28 @@
+"""What an earlier release wrote must still open whole. Never regenerate the files under stored/."""
+
+import shutil
+
+import pyarrow.parquet as pq
+import pytest
+
+import hla_vit
+from hla_vit.data.index import Pack
+from tests.helpers import ROOT, cli, losses, metrics
+
+RELEASES = sorted((ROOT / "tests/stored").iterdir())
+
+
+@pytest.mark.parametrize("stored", RELEASES, ids=lambda path: path.name)
+def test_a_stored_pack_and_model_give_their_stored_predictions(stored):
+    (pack := Pack(stored / "pack")).verify()
+    model = hla_vit.load(stored / "model", device="cpu", precision="fp32")
+    results = model.predict(pack.split("val").read(list(range(pack.count("val")))), cropped=True)
+    expected = pq.read_table(stored / "predictions-val.parquet")["probabilities"].to_pylist()
+    assert [each.probabilities for each in results] == [pytest.approx(row, abs=1e-4) for row in expected]
+
+
+@pytest.mark.parametrize("stored", RELEASES, ids=lambda path: path.name)
+def test_a_stored_checkpoint_resumes_to_its_stored_losses(stored, tmp_path):
+    run = shutil.copytree(stored / "unfinished-run", tmp_path / "run")
+    assert "step 3" in cli("train", "--config", run / "config.yaml", "--data", stored / "pack", "--out", run)
+    assert metrics(run)[0]["step"] == 4 and losses(run) == pytest.approx(losses(stored)[3:], abs=1e-3)
