@@ -19,6 +19,13 @@ class Started:
 
 
 @dataclass(frozen=True)
+class Stepped:
+    """A step between log lines; its loss stays on the device."""
+
+    step: int
+
+
+@dataclass(frozen=True)
 class Logged:
     record: dict[str, Any]
     """A line of metrics.jsonl."""
@@ -35,4 +42,4 @@ class Finished:
     folder: Path
 
 
-Event = Notice | Started | Logged | Stopped | Finished
+Event = Notice | Started | Stepped | Logged | Stopped | Finished

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from hla_vit.errors import UserError, first_line
+from hla_vit.errors import UserError
 from hla_vit.files import read_json
 
 MODEL_FORMAT = 1
@@ -40,7 +40,8 @@ def fetch(repository: str, filename: str, remedy: str) -> Path:
         return Path(hf_hub_download(repository, filename))
     except Exception as error:  # The hub's errors share no base class with its HTTP client's.
         raise UserError(
-            f"Cannot download {filename} from huggingface.co/{repository} ({first_line(error)}). {remedy}"
+            f"Cannot download {filename} from huggingface.co/{repository} ({type(error).__name__}). "
+            f"Check the name and the connection. {remedy}"
         ) from error
 
 

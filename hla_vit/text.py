@@ -1,5 +1,6 @@
 """Numbers as people read them, and users' text kept as text wherever it is shown."""
 
+import unicodedata
 from typing import Any
 
 
@@ -12,6 +13,11 @@ def with_interval(scores: dict[str, Any]) -> str:
         return "n/a"
     low, high = scores["interval"]
     return f"{percent(scores['accuracy'])} (95% interval {100 * low:.1f} to {100 * high:.1f})"
+
+
+def folded(text: str) -> str:
+    """For comparing names across letter case, and across macOS's and others' ways of writing accents."""
+    return unicodedata.normalize("NFKC", text).lower()
 
 
 def spreadsheet_text(cell: str) -> str:

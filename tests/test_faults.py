@@ -156,13 +156,13 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(data, finished_run, tmp_pa
 def test_out_of_memory_names_an_accumulation_that_fits(data, tmp_path):
     def limited(**changes):
         settings = {
-            "model__image_size": 256,
+            "model__image_size": 192,
             "model__vit": False,
-            "train__batch_size": 256,
+            "train__batch_size": 96,
             "train__max_steps": 1,
         }
         arguments = flags(data, tmp_path, **settings, **changes)
-        limit = lambda: resource.setrlimit(resource.RLIMIT_DATA, (int(5.5e9),) * 2)  # noqa: E731
+        limit = lambda: resource.setrlimit(resource.RLIMIT_DATA, (int(3.8e9),) * 2)  # noqa: E731
         return start(sys.executable, "-m", "hla_vit", "train", *arguments, preexec_fn=limit)
 
     output = finish(limited(), code=1)

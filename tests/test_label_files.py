@@ -95,3 +95,12 @@ def test_a_contradiction_with_the_folders_is_the_users_to_settle(tmp_path):
     for trust, label in ("table", "happiness"), ("folders", "anger"):
         cli("pack", root, tmp_path / trust, "--trust", trust)
         assert index_of(tmp_path / trust)[0]["label"] == label
+
+
+def test_accents_match_however_they_are_encoded(root):
+    (root / "photos/p0.png").rename(root / "photos/Zoe\u0308.png")
+    pack_of(
+        root, CLEAN.replace("p0", "zo\u00eb").replace("pain", "ge\u0302ne", 1).replace("pain", "g\u00eane")
+    )
+    rows = index_of(root.parent / "pack")
+    assert len(rows) == 18 and {row["label"] for row in rows} == {"happiness", "sadness", "g\u00eane"}

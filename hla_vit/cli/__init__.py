@@ -1,5 +1,6 @@
 """The `hla-vit` command. Each subcommand is a module, imported only when it runs."""
 
+import io
 import os
 import signal
 import sys
@@ -44,6 +45,8 @@ def _dispatch(arguments: Sequence[str]) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # So that cleanup runs.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # For λ, or a class's name, in an ASCII locale.
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"  # type: ignore[misc]
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages for CPU tensors; torch reads it once.
     try:

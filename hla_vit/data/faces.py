@@ -114,7 +114,7 @@ def _close_up(image: Image.Image, file: Path) -> list[Face]:
 
 
 def _holds_up(face: Face, image: Image.Image, file: Path) -> bool:
-    """A large but doubtful face must be found again on its own; flukes rarely are."""
+    """Beside a surer face, a large but doubtful one must be found again on its own; flukes rarely are."""
     if face.score > _SURE_SCORE or not _CLOSE_UP / 2 < face.height < max(image.size) / 2:
         return True
     x, y = face.centre
@@ -133,9 +133,8 @@ def find_faces(image: Image.Image, file: Path) -> list[Face]:
         found = found or _detect_at(image, side, 32, file)
     faces: list[Face] = []
     for face in sorted(found, key=lambda face: -face.score):
-        if all(_overlap(face.box, other.box) < _SAME_FACE for other in faces) and _holds_up(
-            face, image, file
-        ):
+        is_new = all(_overlap(face.box, other.box) < _SAME_FACE for other in faces)
+        if not faces or (is_new and _holds_up(face, image, file)):
             faces.append(face)
     return sorted(faces, key=lambda face: -face.height)
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from hla_vit.errors import UserError, some
+from hla_vit.text import folded
 
 EXPRESSIONS = ("neutral", "happiness", "sadness", "surprise", "fear", "disgust", "anger", "contempt")
 _SPELLINGS = {
@@ -43,7 +44,7 @@ _SPLIT_SPELLINGS = {
 
 def split_name(text: str) -> str | None:
     """train, val or test for `Training`, `val_set`, `PublicTest` and the like."""
-    letters = re.sub(r"[\s_-]", "", text.lower())
+    letters = re.sub(r"[\s_-]", "", folded(text))
     return _SPLIT_SPELLINGS.get(re.sub(r"(set|data|images)$", "", letters))
 
 
@@ -62,7 +63,7 @@ def canonical(label: str) -> str:
     """`Happy` and `3_happy` are `happiness`; a name of the user's own is kept, in lower case."""
     if (value := number(label)) is not None:
         return str(value)
-    text = " ".join(label.lower().split())
+    text = "".join(filter(str.isprintable, " ".join(folded(label).split())))
     return _SPELLINGS.get(re.sub(r"^\d+[\s._-]*", "", text), text)
 
 

@@ -13,7 +13,7 @@ from rich.text import Text
 from hla_vit.data import summary
 from hla_vit.data.index import Pack
 from hla_vit.data.labels import SPLITS
-from hla_vit.events import Event, Finished, Logged, Notice, Started, Stopped
+from hla_vit.events import Event, Finished, Logged, Notice, Started, Stepped, Stopped
 from hla_vit.report import page
 from hla_vit.text import percent, printable, with_interval
 
@@ -117,6 +117,8 @@ def show_training(events: Iterable[Event]) -> None:
                 case Started(_, step, total):
                     _say_started(event)
                     bar.reset(task, total=total, completed=step, description="training")
+                case Stepped(step):
+                    bar.update(task, completed=step)
                 case Logged(record):
                     bar.update(
                         task, completed=record["step"], description=_step_line(record).partition("  data")[0]

@@ -89,7 +89,9 @@ def _chart_url(chart: Chart) -> str:
             axes.tick_params("x", labelrotation=45)
         axes.grid(alpha=0.25)
         if any(series.label for series in chart.series):
-            axes.legend(frameon=False)
+            figure.legend(
+                frameon=False, loc="outside upper center", ncols=4, columnspacing=1, handletextpad=0.4
+            )
         figure.savefig(buffer := io.BytesIO(), format="svg", metadata={"Date": None})
     return _data_url("svg+xml", buffer)
 

@@ -54,6 +54,7 @@ trap 'kill "$driver"' TERM
 while wait "$driver"; status=$?; kill -0 "$driver" 2>/dev/null; do :; done
 
 # Ending the step ends this job's Ray alone; `ray stop` would end the user's other clusters too.
+echo "Stopping Ray. SLURM reports that as a cancelled step."
 kill "$cluster" 2>/dev/null
 wait "$cluster"
 srun --quiet --overlap rm -rf "$scratch"

@@ -75,7 +75,7 @@ def load(path: Path) -> Checkpoint:
 
 def choose(folder: Path) -> tuple[Path | None, list[str]]:
     """The newest whole checkpoint, and what was wrong with newer ones, which are set aside."""
-    for unfinished in folder.glob(".*"):
+    for unfinished in (*folder.glob(".*.partial"), *folder.glob(".tmp*")):  # Ours, and safetensors' own.
         unfinished.unlink()
     damaged: dict[Path, str] = {}
     for path in newest_first(folder):

@@ -19,7 +19,7 @@ from hla_vit.data.index import Pack, Split
 from hla_vit.data.loader import TrainingLoader
 from hla_vit.errors import Diverged
 from hla_vit.evaluation.scoring import Scored, predict_rows
-from hla_vit.events import Event, Finished, Logged, Notice, Started, Stopped
+from hla_vit.events import Event, Finished, Logged, Notice, Started, Stepped, Stopped
 from hla_vit.files import read_json
 from hla_vit.model.network import HlaVit
 from hla_vit.model.pretrained import Weights, load_exactly
@@ -147,8 +147,7 @@ class Trainer:
             if saving:
                 self.save()
                 saved_step = progress.step
-            if logging:
-                yield Logged(record)
+            yield Logged(record) if logging else Stepped(progress.step)
             if stopping and not last:
                 self.runtime.on_main(lambda: self.run.stop.unlink(missing_ok=True))
                 yield Stopped(progress.step)

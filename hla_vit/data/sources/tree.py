@@ -17,6 +17,7 @@ import fsspec
 from hla_vit.data.images import IMAGE_SUFFIXES
 from hla_vit.data.labels import split_in
 from hla_vit.errors import UserError, first_line, some
+from hla_vit.text import folded
 
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 TAR_ERRORS = (tarfile.TarError, EOFError, OSError, zlib.error)
@@ -111,19 +112,19 @@ class ImageFinder:
     def __init__(self, tree: Tree) -> None:
         self._by_name: dict[str, list[str]] = {}
         for name in tree.names:
-            self._by_name.setdefault(name.rpartition("/")[2].lower(), []).append(name)
+            self._by_name.setdefault(folded(name.rpartition("/")[2]), []).append(name)
 
     def find(self, written: str, near: str = "", split: str | None = None) -> str | None:
         """`near` is the label file's folder. Raises if several images fit equally well."""
         written = posixpath.normpath(written.replace("\\", "/"))
-        found = self._by_name.get(written.rpartition("/")[2].lower(), [])
+        found = self._by_name.get(folded(written.rpartition("/")[2]), [])
         for exact in (posixpath.normpath(posixpath.join(near, written)), written):
             if exact in found:
                 return exact
-        tail = f"/{written.lower()}"
-        exact_case_apart = (f"/{near.lower()}{tail}", tail)
-        found = [name for name in found if f"/{name.lower()}" in exact_case_apart] or [
-            name for name in found if f"/{name.lower()}".endswith(tail)
+        tail = f"/{folded(written)}"
+        exact_case_apart = (f"/{folded(near)}{tail}", tail)
+        found = [name for name in found if f"/{folded(name)}" in exact_case_apart] or [
+            name for name in found if f"/{folded(name)}".endswith(tail)
         ]
         if len(found) > 1 and split:
             found = [name for name in found if split_in(posixpath.dirname(name)) == split] or found
