@@ -224,11 +224,11 @@ class Work:
 
     def update(self, trial: Trial, report: dict[str, Any]) -> None:
         folder = self.journal.run_folder(trial)
-        if trial.status in ENDED:
+        if trial.status in ENDED or ("status" not in report and report["step"] <= trial.step):
             return
         if "status" in report:
             trial.status, trial.message = report["status"], report.get("message", "")
-        elif report["step"] > trial.step:
+        else:
             trial.curve.append((report["step"], report["score"]))
             trial.seconds = report["seconds"]
             if not self.keeps(trial):

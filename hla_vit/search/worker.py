@@ -17,6 +17,7 @@ from hla_vit.files import read_json_lines
 
 LOST_FILE = "stopped-early"
 SECONDS_TO_SAVE = 25
+_HEARTBEAT_S = 3
 _PR_SET_PDEATHSIG = 1
 
 
@@ -76,9 +77,12 @@ def run_trial(
         (folder / stale).unlink(missing_ok=True)
     processes, log, size = _start_ranks(folder, config, ranks, environment), folder / "metrics.jsonl", -1
     try:
-        ended = False
+        ended, heard = False, time.monotonic()
         while not ended:
             time.sleep(0.05)
+            if time.monotonic() > heard + _HEARTBEAT_S:  # Ray can stop a trial only when it reports.
+                heard = time.monotonic()
+                yield {"step": 0}
             codes = [process.poll() for process in processes]
             ended = None not in codes or any(codes)
             if log.exists() and (size != (size := log.stat().st_size) or ended):

@@ -60,9 +60,8 @@ def fit(config: Config, stop_file: Path | None = None) -> Iterator[Event]:
             )
             latest, faults = runtime.on_main(lambda: checkpoint.choose(run.checkpoints), starting=True)
             yield from map(Notice, faults)
-            yield from Trainer(config, runtime, run, pack, checkpoint.load(latest) if latest else None).train(
-                stop
-            )
+            trainer = Trainer(config, runtime, run, pack, checkpoint.load(latest) if latest else None)
+            yield from trainer.train(stop)
         runtime.close()
 
 
@@ -100,8 +99,9 @@ class Trainer:
             load_exactly(self.network, resumed.group("model"), "The checkpoint")
         else:
             self.network, self.notes = first_network(config, pack.classes)
-        runtime.on_main(lambda: run.begin(config, pack.fingerprint), starting=True)
+        runtime.gather(None, starting=True)  # Until every rank has its data and weights.
         self.learner = Learner(config, runtime, self.network, plan.total_steps, resumed)
+        runtime.on_main(lambda: run.begin(config, pack.fingerprint))
         self.loader = TrainingLoader(
             plan.images,
             plan.order,
