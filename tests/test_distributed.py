@@ -1,9 +1,11 @@
 """Real ranks under DDP and ZeRO."""
 
 import pytest
+import torch
 
 from hla_vit.config import TrainConfig
 from hla_vit.errors import UserError
+from hla_vit.training import checkpoint
 from hla_vit.training.launcher import agreed_precision
 from tests.helpers import (
     ROOT,
@@ -21,7 +23,14 @@ from tests.helpers import (
 FROZEN = {"train__batch_norm": "frozen", "train__clip_norm": 0.5, "eval__select": "last"}
 # The next BatchNorm cancels these biases, so their gradient is rounding noise, which Adam scales up.
 CANCELLED = r"units\.[01]\.(bn3|downsample\.1)\.bias|units\.[12]\.(bn1|downsample\.1)\.running_mean"
-ACCUMULATING = {"train__clip_norm": 0.5, "train__accumulation": 2, "eval__select": "last"}
+# At the paper's rate. At 1e-3, a last-bit difference soon tips some PReLU over its kink, and grows.
+ACCUMULATING = {"train__clip_norm": 0.5, "train__accumulation": 2, "train__lr": 4e-5, "eval__select": "last"}
+
+
+def gradient_averages(run):
+    """Adam's first moments. Unlike its updates, they would show a wrong scale of the gradients."""
+    saved = checkpoint.load(checkpoint.newest_first(run / "checkpoints")[0])
+    return torch.cat([moment.flatten() for _, moment in sorted(saved.group("exp_avg").items())])
 
 
 def test_two_launched_ranks_match_one_and_count_each_image_once(data, tmp_path):
@@ -56,6 +65,8 @@ def test_zero_matches_ddp_with_clipping_and_accumulation(data, tmp_path):
         assert result(tmp_path / stage)["parallelism"] == f"ZeRO-{stage}"
         assert losses(tmp_path / stage) == pytest.approx(losses(tmp_path / "0"), abs=1e-5)
         assert weight_gap(tmp_path / stage, tmp_path / "0", CANCELLED) < 1e-5
+        ours, ddp = gradient_averages(tmp_path / stage), gradient_averages(tmp_path / "0")
+        assert (ours - ddp).norm() < 1e-3 * ddp.norm()
 
 
 @pytest.mark.parametrize(("stage", "precision"), [(0, "bf16"), (2, "bf16"), (1, "fp16")])

@@ -3,6 +3,7 @@ import shutil
 import signal
 import sys
 from collections import defaultdict
+from functools import partial
 
 import numpy as np
 import pytest
@@ -132,7 +133,10 @@ def test_an_interrupted_pack_leaves_the_old_one_and_can_be_repeated(faces, data,
     )
     for index in range(2500):
         (source / f"a/link{index}.png").symlink_to(source / "a/0.png")
-    process = start(sys.executable, "-m", "hla_vit", "pack", source, out, "--overwrite", "--workers=2")
+    # A shell's background job, such as CI may be, inherits an ignored SIGINT.
+    hearing = partial(signal.signal, signal.SIGINT, signal.default_int_handler)
+    command = [sys.executable, "-m", "hla_vit", "pack", source, out, "--overwrite", "--workers=2"]
+    process = start(*command, preexec_fn=hearing)
     wait_for(lambda: any(tmp_path.glob(".pack.packing/pack/*.tar")))
     process.send_signal(sent)
     assert "Traceback" not in process.communicate(timeout=60)[0] and process.returncode

@@ -95,7 +95,12 @@ def test_a_killed_search_resumes_with_its_rungs_and_stops_a_two_rank_loser(comma
 
 
 def test_a_search_keeps_to_its_time(commands, data, tmp_path):
-    said = finish(commands.search(*flags(data, tmp_path, train__max_steps=10**6), "--minutes=0.15"), code=1)
+    said = finish(
+        commands.search(
+            *flags(data, tmp_path, train__max_steps=10**6, train__compile=False), "--minutes=0.15"
+        ),
+        code=1,
+    )
     assert "more --minutes" in said and "Traceback" not in said and not commands.survivors()
 
 

@@ -102,6 +102,7 @@ class Reproduction:
             "interval is the 95% range that sampling the images alone allows. Each run's weights were "
             "chosen on val; the paper chose λ and depth on test, and reports single runs.",
             examples[0]["data"]["official_counts"] or "The paper has no figures for this dataset.",
+            f"Each run took {examples[0]['steps']:,} steps; the paper doesn't say how long it trained.",
             f"Settings: {'; '.join(shared)}.",
             *faults,
         ]

@@ -49,10 +49,12 @@ def _start_ranks(
 def _end(processes: list[subprocess.Popen[bytes]], patience_s: float) -> None:
     for process in processes:
         process.terminate()
+    deadline = time.monotonic() + patience_s
     for process in processes:
         with suppress(subprocess.TimeoutExpired):
-            process.wait(patience_s)
-        process.kill()
+            process.wait(deadline - time.monotonic())
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # With any compiler that it started.
         process.wait()
 
 

@@ -53,7 +53,7 @@ def deviations_from_paper(config: Config, pack: Pack, model: TrainedModel, preci
         found.append("the weights were chosen on a held-out val split, which the paper lacks")
     if pack.manifest["dataset"] == "ferplus":
         found.append(
-            f"labels follow the rule '{pack.manifest['label_rule']}'; no rule gives the paper's counts"
+            f"labels follow the rule '{pack.manifest['label_rule']}', and none gives the paper's counts"
         )
     return found
 
