@@ -71,6 +71,8 @@ def test_affectnet_first_release(tmp_path):
         why in (pack.folder / "skipped.csv").read_text() for why in ("no face box", "missing", "empty")
     )
     assert packed(root, "--max-skipped", 5, "--classes", 8)[0].classes[-1] == "contempt"
+    renamed = (lists / "training.csv").rename(lists / "my list.csv")
+    assert is_all_red(packed(renamed, "--max-skipped", 5)[0])
 
 
 def test_affectnets_real_rows(shared, tmp_path):

@@ -58,7 +58,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if os.environ.get("LOCAL_RANK", "0") != "0":
             # If the first rank fails alike, the launcher ends this one meanwhile, and the cause is said once.
             time.sleep(_SECONDS_FOR_THE_FIRST_RANK)
-        print(f"error: {printable(str(error))}", file=sys.stderr, flush=True)
+        message = str(error)
+        if isinstance(error, OSError) and error.filename:
+            message = f"{error.filename}: {error.strerror}. Check the path and its permissions."
+        print(f"error: {printable(message)}", file=sys.stderr, flush=True)
         sys.exit(1)
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)

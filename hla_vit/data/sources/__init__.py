@@ -51,7 +51,7 @@ def _recognise(tree: Tree, options: PackOptions) -> Reader | None:
             return fer.read_ferplus
         if tree.named(rafdb.LIST_FILE):
             return rafdb.read
-        if affectnet.is_first_release(tree):
+        if affectnet.list_files(tree):
             return affectnet.read_first_release
         if tree.named(r"labels/.+\.txt") and tree.named(r"images/.+"):
             return yolo.read

@@ -12,15 +12,17 @@ from hla_vit.data.images import IMAGE_SUFFIXES, Box
 from hla_vit.data.labels import EXPRESSIONS, ORDERS, number, split_in
 from hla_vit.data.sources.base import PackOptions, Sample, Source
 from hla_vit.data.sources.tree import ImageFinder, Tree
-from hla_vit.data.tables import Row, cell, column_key, read_rows
+from hla_vit.data.tables import Row, cell, column_key, is_table, read_rows
 from hla_vit.errors import UserError
 
 LIST_FILE = r"(training|validation)\.csv"
 _COLUMNS = "subdirectoryfilepath facex facey facewidth faceheight faciallandmarks expression".split()
 
 
-def is_first_release(tree: Tree) -> bool:
-    return any(_has_boxes(Path(tree.path(name))) for name in tree.named(LIST_FILE))
+def list_files(tree: Tree) -> list[str]:
+    """The first release's lists. Copies may have other names, and must still be cropped by their boxes."""
+    names = tree.named(LIST_FILE) or list(filter(is_table, tree.names))
+    return [name for name in names if _has_boxes(Path(tree.path(name)))]
 
 
 def _has_boxes(path: Path) -> bool:
@@ -46,10 +48,10 @@ def _box(cells: Row) -> Box | None:
 
 
 def read_first_release(tree: Tree, options: PackOptions) -> Source:
-    pictures = Tree(options.images, tree.scratch) if options.images else tree
+    pictures = tree.with_images(options.images, "manually_annotated_file_lists")
     finder = ImageFinder(pictures)
     samples = []
-    for listing in {split_in(name): name for name in reversed(tree.named(LIST_FILE))}.values():
+    for listing in {posixpath.basename(name): name for name in reversed(list_files(tree))}.values():
         columns, split = list(range(len(_COLUMNS))), split_in(listing)
         for _, row in read_rows(Path(tree.path(listing)), _starts_list, "header or row of AffectNet's list"):
             if _COLUMNS[0] in (keys := [column_key(text[:30]) for text in row]):

@@ -40,7 +40,7 @@ def vote_file(tree: Tree) -> Path | None:
 def _pixel_rows(tree: Tree) -> Iterator[tuple[str, str, bytes | None]]:
     """The split, FER2013's label and the image as PGM, or None for a malformed one."""
     if not (name := next(iter(tree.named(PIXEL_FILE)), tree.single_file)) or tree.named(VOTE_FILE) == [name]:
-        raise UserError(f"{tree.source} has no fer2013.csv, which holds the pixels. Put it beside the votes.")
+        raise UserError(f"{tree.source} has no fer2013.csv, which holds the pixels. Put it in that folder.")
     for line, (label, pixels, usage) in read_columns(Path(tree.path(name)), ("emotion", "pixels", "Usage")):
         if not (split := split_name(usage)):
             raise UserError(

@@ -19,14 +19,7 @@ def _is_compound(name: str) -> bool:
 def read(tree: Tree, options: PackOptions) -> Source:
     # The compound set reuses the basic set's file names for other faces.
     listing = min(tree.named(LIST_FILE), key=_is_compound)
-    if options.images:
-        pictures = Tree(options.images, tree.scratch)
-    elif tree.single_file:
-        pictures = Tree(
-            str(tree.root.parent if tree.root.name.lower() == "emolabel" else tree.root), tree.scratch
-        )
-    else:
-        pictures = tree
+    pictures = tree.with_images(options.images, "emolabel")
     aligned = {
         Path(name).stem.lower(): pictures.path(name)
         for name in pictures.named(RAFDB_IMAGE)

@@ -111,12 +111,11 @@ def read(tree: Tree, options: PackOptions) -> Source:
         raise UserError(f"{tree.source} has no CSV or TSV of paths and labels. Give the file itself.")
     if len(tables) > 1 and not all(map(split_in, tables)):
         raise UserError(f"{tree.source} has several label files ({some(tables)}). Give the one to pack.")
-    elsewhere = options.images or (tree.single_file and str(tree.root))
-    pictures = Tree(elsewhere, tree.scratch) if elsewhere else tree
+    pictures = tree.with_images(options.images)
     finder, place = ImageFinder(pictures), cache(split_and_rest)
     listed: dict[str, Sample] = {}
     for table in tables:
-        near = "" if elsewhere else posixpath.dirname(table)
+        near = posixpath.dirname(table) if pictures is tree else ""
         split_of_table = split_in(table) if len(tables) > 1 else None
         for line, written, label, split_text in _entries(Path(tree.path(table)), options):
             if split_text and not split_name(split_text):

@@ -75,6 +75,13 @@ class Tree:
     def images(self) -> list[str]:
         return self.ending(*IMAGE_SUFFIXES)
 
+    def with_images(self, named: str | None, lists_folder: str = "") -> "Tree":
+        """Where a label file's images are: where the user says, or around it. `lists_folder` holds none."""
+        if named or not self.single_file:
+            return Tree(named, self.scratch) if named else self
+        above = lists_folder and self.root.name.lower() == lists_folder
+        return Tree(str(self.root.parent if above else self.root), self.scratch)
+
     def unpack_archives(self) -> bool:
         """Replaces each archive by its files, as if it were unpacked where it lies."""
         archives = [name for name in self.ending(".zip", *TAR_SUFFIXES) if not self.holds_samples(name)]
