@@ -57,6 +57,8 @@ class ModelConfig:
     """λ₁, the weight of the local stream's loss. λ₂ is 1 − λ₁."""
     fusion_local: float | None = None
     """The weight of the local stream's logits in a prediction. null: λ₁."""
+    flip_average: bool = False
+    """Predict from the mean logits of each image and its mirror image, at twice the cost."""
 
 
 @dataclass(frozen=True)
@@ -337,5 +339,10 @@ def _checked(settings: jsonargparse.Namespace) -> Config:
     if config.model.width % config.model.heads:
         raise UserError(
             f"model.heads ({config.model.heads}) must divide model.width ({config.model.width}). Change one."
+        )
+    if config.model.flip_average and not config.augment.flip:
+        raise UserError(
+            "model.flip_average shows the network mirror images, but augment.flip is off, so it never "
+            "learns them. Add --model.flip_average false."
         )
     return config

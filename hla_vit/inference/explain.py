@@ -33,14 +33,18 @@ def attention_maps(network: HlaVit, pixels: np.ndarray) -> tuple[Tensor, dict[st
         attentions.append(block.attention_weights(inputs[0].detach())[0].mean(0))
 
     with torch.no_grad():
-        features = network.features(network_input(network, torch.tensor(pixels[None])))
+        image = network_input(network, torch.tensor(pixels[None]))
+        features = network.features(image)
+        # The maps are of the unmirrored face, but the class is the one that `predict` names.
+        averaged = network.fuse(network(image))[0] if network.config.flip_average else None
     with ExitStack() as hooks, torch.enable_grad():
         if network.local_attention:
             hooks.enter_context(network.local_attention.spatial.register_forward_hook(keep_local))
         for block in network.encoder.blocks if network.encoder else ():
             hooks.enter_context(block.register_forward_pre_hook(keep_attention))
         logits = network.fuse(network.classify(features.requires_grad_()))[0]
-        (gradient,) = torch.autograd.grad(logits.max(), features)
+        predicted = logits.detach() if averaged is None else averaged
+        (gradient,) = torch.autograd.grad(logits[predicted.argmax()], features)
     if attentions:
         # Back from the class token, with half of each block's flow taking the residual path.
         flow = torch.eye(len(attentions[0]), device=features.device)[0]
@@ -49,7 +53,7 @@ def attention_maps(network: HlaVit, pixels: np.ndarray) -> tuple[Tensor, dict[st
         maps["attention rollout"] = flow[1:]
     maps["Grad-CAM"] = (gradient.mean((2, 3), keepdim=True) * features).sum(1).relu()
     shaped = {name: values.detach().reshape(features.shape[2:]).cpu() for name, values in maps.items()}
-    return logits.detach().softmax(0).cpu(), shaped
+    return predicted.softmax(0).cpu(), shaped
 
 
 def _names(predictors: Sequence[Predictor]) -> list[str]:

@@ -76,8 +76,13 @@ class HlaVit(nn.Module):
             )
         return torch.stack(logits).to(self.mean.dtype)
 
-    def forward(self, images: Tensor, noise: Tensor | None = None) -> Tensor:
+    def one_view(self, images: Tensor, noise: Tensor | None = None) -> Tensor:
         return self.classify(self.features(images), noise)
+
+    def forward(self, images: Tensor, noise: Tensor | None = None) -> Tensor:
+        if self.training or not self.config.flip_average:
+            return self.one_view(images, noise)
+        return self.one_view(torch.cat([images, images.flip(3)])).unflatten(1, (2, -1)).mean(1)
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         """Equations 6 and 7, for targets that are distributions over the classes."""
