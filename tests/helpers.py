@@ -60,6 +60,20 @@ def train_until(step, data, out, **changes):
         next(event for event in events if getattr(event, "record", {}).get("step") == step)
 
 
+def learner_and_batches(data, count, **changes):
+    from hla_vit.data.index import Pack
+    from hla_vit.data.loader import TrainingLoader
+    from hla_vit.training.learner import Learner
+    from hla_vit.training.plan import Plan, first_network
+    from hla_vit.training.runtime import Runtime
+
+    config = config_of(data, "", **changes)
+    plan, (network, _) = Plan(config, Pack(data)), first_network(config, Pack(data).classes)
+    learner = Learner(config, Runtime(config.train), network, 20, None)
+    loader = TrainingLoader(plan.images, plan.order, 14, learner.runtime.device)
+    return learner, list(loader.batches(range(count)))
+
+
 def cli(*arguments):
     """Runs a command in this process, and returns what it printed."""
     with contextlib.redirect_stdout(io.StringIO()) as output:

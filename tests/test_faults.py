@@ -13,20 +13,15 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hla_vit.data.index import Pack
-from hla_vit.data.loader import TrainingLoader
 from hla_vit.events import Notice, Started
 from hla_vit.training import checkpoint
-from hla_vit.training.learner import Learner
-from hla_vit.training.plan import Plan, first_network
-from hla_vit.training.runtime import Runtime
 from tests.helpers import (
     ROOT,
     accelerate_launch,
-    config_of,
     finish,
     flags,
     flip_byte,
+    learner_and_batches,
     losses,
     metrics,
     refusal,
@@ -43,16 +38,9 @@ from tests.helpers import (
 ENDLESS = {"train__max_steps": 100_000, "train__checkpoint_every": None}
 
 
-def learner_and_batch(data, **changes):
-    config = config_of(data, "", **changes)
-    plan, (network, _) = Plan(config, Pack(data)), first_network(config, Pack(data).classes)
-    learner = Learner(config, Runtime(config.train), network, 20, None)
-    return learner, TrainingLoader(plan.images, plan.order, 14, torch.device("cpu")).read(0)
-
-
 @pytest.mark.parametrize("place", ["activation", "gradient", "loss"])
 def test_a_non_finite_value_changes_nothing(data, place):
-    learner, batch = learner_and_batch(data)
+    learner, (batch,) = learner_and_batches(data, 1)
     learner.step(batch, 1e-3)
     before = {
         name: tensor.clone() for name, tensor in learner.state()[0].items() if "num_batches" not in name
@@ -76,7 +64,7 @@ def test_a_non_finite_value_changes_nothing(data, place):
 
 
 def test_an_overflowing_variance_stays_out_of_the_statistics(data):
-    learner, batch = learner_and_batch(data)
+    learner, (batch,) = learner_and_batches(data, 1)
     learner.network.backbone.stem[0].weight.data *= 1e21
     learner.step(batch, 1e-3)
     assert all(tensor.isfinite().all() for tensor in learner.network.state_dict().values())
@@ -91,7 +79,7 @@ def test_a_step_never_asks_the_device_for_a_value(data, precision):
             operations.add(function.__name__.partition(".")[0])
             return function(*args, **(kwargs or {}))
 
-    learner, batch = learner_and_batch(data, train__clip_norm=1.0, train__precision=precision)
+    learner, (batch,) = learner_and_batches(data, 1, train__clip_norm=1.0, train__precision=precision)
     with Recorder():
         learner.step(batch, 1e-3)
     assert "_fused_adamw_" in operations and not operations & {"_local_scalar_dense", "nonzero", "equal"}

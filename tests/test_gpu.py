@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from tests.helpers import finish, flags, losses, result, run_ranks, start
+from tests.helpers import finish, flags, learner_and_batches, losses, result, run_ranks, start
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
 # The largest power of two, up to 8, which then divides the batch.
@@ -52,10 +52,7 @@ def test_a_step_has_no_host_sync_and_skips_an_overflow(data):
 
 
 def _steps_without_sync(data):
-    from tests.test_faults import learner_and_batch
-
-    learner, batch = learner_and_batch(data, train__precision="auto", train__clip_norm=1.0)
-    batch = batch.to(learner.runtime.device)
+    learner, (batch,) = learner_and_batches(data, 1, train__precision="auto", train__clip_norm=1.0)
     learner.step(batch, 1e-3)
     before = learner.weights()
     torch.cuda.set_sync_debug_mode("error")

@@ -9,10 +9,8 @@ from hla_vit.config import TrainConfig
 from hla_vit.data.augment import NOISE_WIDTH, augment
 from hla_vit.data.index import Pack
 from hla_vit.data.loader import TrainingLoader
-from hla_vit.data.order import SampleOrder
 from hla_vit.events import Finished, Started
 from hla_vit.training import batchnorm
-from hla_vit.training.learner import Objective
 from hla_vit.training.optim import build_optimizer, learning_rate
 from hla_vit.training.plan import Plan, first_network
 from tests.helpers import (
@@ -101,32 +99,6 @@ def test_accumulation_changes_nothing_with_frozen_statistics(data, tmp_path):
     for passes in (1, 4):
         train(data, tmp_path / str(passes), train__accumulation=passes, train__batch_norm="frozen")
     assert losses(tmp_path / "4") == pytest.approx(losses(tmp_path / "1"), abs=1e-5)
-
-
-def test_compiled_training_matches_eager(data, tmp_path):
-    for compiled in (False, True):
-        train(data, tmp_path / str(compiled), train__compile=compiled, train__max_steps=4, train__lr=1e-4)
-    assert result(tmp_path / "True")["compiled"]
-    assert losses(tmp_path / "True") == pytest.approx(losses(tmp_path / "False"), abs=1e-5)
-
-
-def test_the_step_is_one_graph_that_other_weights_of_the_loss_reuse(data):
-    graphs, split = [], Pack(data).split("train")
-    loader = TrainingLoader(
-        split, SampleOrder(split.labels, 16, 0, False), NOISE_WIDTH + 4, torch.device("cpu")
-    )
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return graph
-
-    for step, weight in enumerate((0.4, 0.4, 0.7)):
-        config = config_of(data, "", model__lambda_local=weight)
-        objective = Objective(first_network(config, split.pack.classes)[0], config.augment, "bf16")
-        torch.compile(objective, backend=backend, fullgraph=True, dynamic=False)(
-            *loader.read(step)
-        ).backward()
-    assert len(graphs) == 1
 
 
 def test_a_finished_run_is_never_overwritten_or_continued_differently(finished_run, faces, data, tmp_path):

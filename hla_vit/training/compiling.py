@@ -4,7 +4,6 @@ import os
 import shutil
 
 import torch
-from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from hla_vit.config import TrainConfig
@@ -21,7 +20,7 @@ def training_flop(network: HlaVit) -> float:
     """Of one image, forward and backward."""
     size = network.config.image_size
     with torch.device("meta"), FlopCounterMode(display=False) as counter:
-        HlaVit(network.config, 2, network.layout).eval()(torch.empty(1, 3, size, size))
+        HlaVit(network.config, 2, network.layout).eval().one_view(torch.empty(1, 3, size, size))
     return 3.0 * counter.get_total_flops()
 
 
@@ -40,11 +39,6 @@ def should_compile(
             has_compiler and has_triton and (work > _WORTHWHILE_FLOP["cuda"] or steps > _WORTHWHILE_GPU_STEPS)
         )
     return has_compiler and work > _WORTHWHILE_FLOP["cpu"] * torch.get_num_threads() / 2
-
-
-def compile_whole(module: nn.Module) -> None:
-    """One graph, replayed as a CUDA graph: for a single GPU, where launches are the cost."""
-    module.compile(mode="reduce-overhead", dynamic=False)
 
 
 def compile_blocks(network: HlaVit, backbone: bool) -> None:

@@ -18,27 +18,28 @@ class Guard:
         self.skipped, self.failing, self.succeeding = torch.zeros(3, dtype=torch.int64, device=device)
         self.loss_sum, self.loss_count = torch.zeros(2, dtype=torch.float64, device=device)
         self.last_loss = torch.zeros((), device=device)
-        self.remember_statistics()
+        self._good = torch.cat(statistics) if statistics else None
 
     def remember_statistics(self) -> None:
-        self._good = torch.cat(self.statistics) if self.statistics else None
+        if self._good is not None:
+            self._good.copy_(torch.cat(self.statistics))
 
     def record(self, loss: Tensor, finite: Tensor) -> None:
-        """After a step, given whether its gradients were finite on all ranks."""
+        """After a step, given whether its gradients were finite on all ranks. In place, for CUDA graphs."""
         if self._good is not None:
             current = torch.cat(self.statistics)
             # A variance can overflow while the loss and gradients stay finite.
-            self._good = torch.where(finite & current.isfinite().all(), current, self._good)
+            self._good.copy_(torch.where(finite & current.isfinite().all(), current, self._good))
             torch._foreach_copy_(self.statistics, self._good.split(self._sizes))
-        self.last_loss = loss
+        self.last_loss.copy_(loss)
         self.loss_sum += torch.where(finite, loss, 0)
         self.loss_count += finite
         self.skipped += ~finite
-        self.failing = (self.failing + 1) * ~finite
+        self.failing.add_(1).mul_(~finite)
         if self.precision == "fp16":
-            self.succeeding = (self.succeeding + 1) * finite
+            self.succeeding.add_(1).mul_(finite)
             factor = torch.where(finite, 1.0 + (self.succeeding % _GROW_AFTER == 0), 0.5)
-            self.loss_scale = (self.loss_scale * factor).clamp(1, 2.0**24)
+            self.loss_scale.mul_(factor).clamp_(1, 2.0**24)
 
     def take_mean_loss(self) -> float | None:
         """Since the last call. Syncs with the host."""

@@ -13,6 +13,7 @@ from hla_vit.model.network import HlaVit
 from hla_vit.model.pretrained import Weights
 from hla_vit.training import batchnorm, compiling, optim
 from hla_vit.training.checkpoint import Checkpoint
+from hla_vit.training.cuda_graph import GraphedUpdate
 from hla_vit.training.guard import Guard
 from hla_vit.training.runtime import Runtime
 
@@ -48,14 +49,16 @@ class Learner:
         batchnorm.start_training(network, self.batch_norm)
         objective = Objective(network, config.augment, runtime.precision)
         self.compiled = compiling.should_compile(train, network, steps, runtime.world_size, runtime.device)
-        alone = runtime.world_size == 1 and train.accumulation == 1 and not train.zero_stage
-        self.graphed = self.compiled and alone and runtime.device.type == "cuda"
-        if self.graphed:
-            compiling.compile_whole(objective)
-        elif self.compiled:
+        if self.compiled:
             compiling.compile_blocks(network, backbone=self.batch_norm != "sync")
+        alone = runtime.world_size == 1 and not train.zero_stage
+        graphed = self.compiled and alone and runtime.device.type == "cuda"
         self.optimizer = optim.build_optimizer(network, train)
-        self.replicas = runtime.distribute(objective, self.optimizer)
+        self.replicas = runtime.distribute(objective, self.optimizer, replicate=not graphed)
+        self._update = GraphedUpdate(self.update, self.optimizer) if graphed else self.update
+        self.rate = torch.zeros((), device=runtime.device)  # A tensor, so that a recorded step follows it.
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.rate
         updated = [] if self.batch_norm == "frozen" else batchnorm.statistics(network)
         self.guard = Guard(updated, runtime.precision, runtime.device)
         optim.create_state(
@@ -69,11 +72,11 @@ class Learner:
                     self.replicas.set_moment(parameter, moment, resumed.tensors[f"{moment}/{name}"])
 
     def step(self, batch: Batch, rate: float) -> None:
-        """One update, with no host sync under DDP."""
-        for group in self.optimizer.param_groups:
-            group["lr"] = rate
-        if self.graphed:
-            torch.compiler.cudagraph_mark_step_begin()
+        self.rate.fill_(rate)
+        self._update(batch)
+
+    def update(self, batch: Batch) -> None:
+        """From bytes to new weights, with no host sync under DDP."""
         losses = []
         for part in batch.chunks(self.accumulation):
             with self.replicas.one_pass():

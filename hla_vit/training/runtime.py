@@ -83,8 +83,9 @@ class Runtime:
                 kwargs_handlers=handlers if self.world_size > 1 or plugin else None,
             )
 
-    def distribute(self, module: nn.Module, optimizer: torch.optim.Optimizer) -> "Replicas":
-        return (ZeroReplicas if self.train.zero_stage else Replicas)(self, module, optimizer)
+    def distribute(self, module: nn.Module, optimizer: torch.optim.Optimizer, replicate: bool) -> "Replicas":
+        """Without `replicate`, a lone rank's module stays bare even under a launcher."""
+        return (ZeroReplicas if self.train.zero_stage else Replicas)(self, module, optimizer, replicate)
 
     def gather(self, value: Result, starting: bool = False) -> list[Result]:
         """Every rank's value, on every rank."""
@@ -145,14 +146,14 @@ def _micro_batch(train: TrainConfig, world_size: int) -> int:
 class Replicas:
     """The module on every rank under DDP, where each rank holds the whole optimizer state."""
 
-    def __init__(self, runtime: Runtime, module: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(
+        self, runtime: Runtime, module: nn.Module, optimizer: torch.optim.Optimizer, replicate: bool
+    ) -> None:
         self.accelerator, self.optimizer, self.train = runtime.accelerator, optimizer, runtime.train
         self.scales_loss = runtime.precision == "fp16"
-        self.module = self._prepare(module)
+        self.module: Any = self._prepare(module) if replicate else module
 
     def _prepare(self, module: nn.Module) -> Any:
-        if module._compiled_call_impl:  # Compiled whole, for a lone GPU: DDP would only add copies.
-            return module
         # torch 2.14 deprecates broadcast_buffers, but Accelerate cannot pass its successor.
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             replicated = self.accelerator.prepare(module)
