@@ -3,10 +3,13 @@
 import statistics
 import subprocess
 import sys
+import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 from PIL import Image
 
 from hla_vit.files import read_json_lines
@@ -28,6 +31,28 @@ def run(*command, **options):
     if done.returncode:
         sys.exit(done.stderr[-4000:])
     return done.stdout
+
+
+def measured(*command, until=None):
+    """Seconds, and the peak of private memory over all of the command's processes, in GB.
+
+    With `until`, the seconds are those to the first line of output that holds it.
+    """
+    start, peak, seen = time.perf_counter(), 0, []
+
+    def watch(output):
+        seen.extend(time.perf_counter() for line in output if until and until in line)
+        seen.append(time.perf_counter())
+
+    process = psutil.Popen([str(part) for part in command], stdout=subprocess.PIPE, text=True)
+    (watcher := threading.Thread(target=watch, args=[process.stdout])).start()
+    while watcher.is_alive():
+        with suppress(psutil.Error):
+            usage = [each.memory_info() for each in (process, *process.children(recursive=True))]
+            peak = max(peak, sum(each.rss - each.shared for each in usage))
+        watcher.join(0.1)
+    assert process.wait() == 0 and (len(seen) > 1 or not until), command
+    return seen[0] - start, peak / 1e9
 
 
 def median_seconds(action, repeats, warmups=1):

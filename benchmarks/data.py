@@ -10,16 +10,13 @@ import io
 import json
 import os
 import shutil
-import subprocess
 import tarfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
@@ -27,7 +24,7 @@ import webdataset
 from PIL import Image
 from torchvision import transforms
 
-from benchmarks.common import HLA_VIT, metrics, ranks
+from benchmarks.common import HLA_VIT, measured, metrics, ranks
 from hla_vit.cores import usable_cores
 from hla_vit.data.index import Pack
 from hla_vit.data.loader import TrainingLoader
@@ -73,19 +70,6 @@ def stand_in(root, share):
                 job.result()
         os.sync()
     return root
-
-
-def measured(*command):
-    """Seconds, and the peak of private memory over all of the command's processes, in GB."""
-    start, peak = time.perf_counter(), 0
-    process = psutil.Popen([str(part) for part in command], stdout=subprocess.DEVNULL)
-    while process.poll() is None:
-        with suppress(psutil.Error):
-            usage = [each.memory_info() for each in (process, *process.children(recursive=True))]
-            peak = max(peak, sum(each.rss - each.shared for each in usage))
-        time.sleep(0.2)
-    assert process.returncode == 0
-    return time.perf_counter() - start, peak / 1e9
 
 
 class Files(torch.utils.data.Dataset):
