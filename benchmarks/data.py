@@ -49,7 +49,7 @@ def write_class(folder, label, first_id, count):
         (3200, 3200), Image.BICUBIC
     )
     np.save(annotation := io.BytesIO(), str(label))
-    for offset, place in enumerate(random.choice(2900**2, count, replace=False)):
+    for offset, place in enumerate(random.choice(2900**2, count, replace=False).tolist()):
         left, top = divmod(place, 2900)
         texture.crop((left, top, left + 224, top + 224)).save(folder / f"images/{first_id + offset}.jpg")
         (folder / f"annotations/{first_id + offset}_exp.npy").write_bytes(annotation.getvalue())

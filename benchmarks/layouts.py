@@ -18,7 +18,7 @@ SIDE = 160
 def textures(count, side=SIDE):
     random = np.random.RandomState(0)
     sheet = Image.fromarray(random.randint(0, 256, (150, 150, 3), np.uint8)).resize((1200, 1200))
-    for place in random.choice(1000**2, count, replace=False):
+    for place in random.choice(1000**2, count, replace=False).tolist():
         left, top = divmod(place, 1000)
         yield sheet.crop((left, top, left + side, top + side))
 
