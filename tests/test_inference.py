@@ -1,4 +1,5 @@
 import csv
+import dataclasses
 import io
 import json
 import shutil
@@ -34,7 +35,8 @@ def test_predict_eval_and_onnx_agree_at_any_batch_size(faces, tmp_path, stored, 
     for path in source.rglob("*.ppm"):
         Image.open(path).convert("L" if grey else "RGB").resize((70, 61)).save(path)
     cli("pack", source, tmp_path / "pack", "--size", stored)
-    train(tmp_path / "pack", run, model__image_size=network, model__lambda_local=0.7, eval__select="last")
+    settings = {"model__image_size": network, "model__lambda_local": 0.7, "model__flip_average": grey}
+    train(tmp_path / "pack", run, eval__select="last", **settings)
     cli("eval", run, "--precision=fp32", "--batch-size=4", "--out", tmp_path / "eval")
     rows = pq.read_table(tmp_path / "eval/predictions-test.parquet").to_pylist()
     expected = np.array([list(row["probabilities"].values()) for row in rows])
@@ -55,6 +57,20 @@ def test_predict_eval_and_onnx_agree_at_any_batch_size(faces, tmp_path, stored, 
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == list(
         rows[0]["probabilities"]
     )
+
+
+def test_flip_averaging_is_the_mean_of_both_views_in_prediction_alone(finished_run, data, tmp_path):
+    plain, averaging = load_model(finished_run).network, load_model(finished_run).network
+    averaging.config = dataclasses.replace(plain.config, flip_average=True)
+    pixels = Pack(data).split("test").read(np.arange(3))
+    images = network_input(plain, torch.from_numpy(pixels))
+    expected = (plain(images) + plain(images.flip(3))) / 2
+    assert not torch.allclose(plain(images), expected, atol=1e-3)
+    torch.testing.assert_close(averaging(images), expected)
+    torch.testing.assert_close(attention_maps(averaging, pixels[0])[0], plain.fuse(expected)[0].softmax(0))
+    torch.testing.assert_close(averaging.train()(images), plain.train()(images))
+    unlearned = flags(data, tmp_path, model__flip_average=True, augment__flip=False)
+    assert "--model.flip_average false" in refusal("train", *unlearned)
 
 
 def test_python_takes_paths_folders_images_and_arrays(finished_run, faces, tmp_path):

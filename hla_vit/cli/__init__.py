@@ -1,5 +1,7 @@
 """The `hla-vit` command. Each subcommand is a module, imported only when it runs."""
 
+import atexit
+import gc
 import io
 import os
 import signal
@@ -49,6 +51,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # For λ, or a class's name, in an ASCII locale.
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"  # type: ignore[misc]
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages for CPU tensors; torch reads it once.
+    # torch's import makes a million lasting objects. Scanning them, then and at exit, takes a second.
+    gc.set_threshold(20_000, 10, 100)
+    atexit.register(gc.freeze)
     try:
         _dispatch(sys.argv[1:] if arguments is None else arguments)
     except BrokenPipeError:  # The reader, such as `head`, has all that it wants.

@@ -91,7 +91,9 @@ def draw_figure(
     if not rows:
         raise UserError(f"There is nothing to draw. {failed[0].path}: {failed[0].error}.")
     with rc_context({"text.parse_math": False, "font.size": 9}), warnings.catch_warnings(action="ignore"):
-        figure = Figure((1.5 * len(rows[0]), 1.7 * len(rows) + 0.3), layout="constrained")
+        figure = Figure((1.5 * len(rows[0]), height := 1.7 * len(rows) + 0.3))
+        # Fixed margins: matplotlib's layout engine takes longer than the small network does.
+        figure.subplots_adjust(0.01, 0.25 / height, 0.99, 1 - 0.25 / height, wspace=0.05, hspace=0.18)
         for index, (axes, panels) in enumerate(
             zip(figure.subplots(len(rows), len(rows[0]), squeeze=False), rows, strict=True)
         ):

@@ -281,6 +281,7 @@ def run(work: Work, cluster: Cluster) -> None:
             search_alg=ConcurrencyLimiter(FromQueue("score", "max"), cluster.at_once),
             scheduler=FromJournal(),
             num_samples=-1,
+            reuse_actors=True,  # An actor only watches a trainer, so it carries nothing over.
             resources_per_trial={"cpu": cluster.cpus, "gpu": cluster.gpus},
             time_budget_s=work.seconds,
             storage_path=str(storage),

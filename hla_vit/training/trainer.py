@@ -99,6 +99,11 @@ class Trainer:
             load_exactly(self.network, resumed.group("model"), "The checkpoint")
         else:
             self.network, self.notes = first_network(config, pack.classes)
+        if runtime.precision != "fp32" and hardware.resolve_precision("auto", runtime.device) == "fp32":
+            self.notes.append(
+                f"This device only emulates {runtime.precision}, many times slower than fp32. "
+                "Without --train.precision or a launcher's mixed precision, fp32 is used."
+            )
         runtime.gather(None, starting=True)  # Until every rank has its data and weights.
         self.learner = Learner(config, runtime, self.network, plan.total_steps, resumed)
         runtime.on_main(lambda: run.begin(config, pack.fingerprint))
