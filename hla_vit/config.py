@@ -158,7 +158,7 @@ class Config:
     out: str | None = None
     """The run's folder. The same command again resumes it. Without it, runs/PRESET."""
     preset: str = "paper"
-    """The settings to start from: paper (the default with --data), affectnet, small, demo (without)."""
+    """The settings to start from: paper (default with --data), fast, affectnet, small, demo (without)."""
     seed: int = 0
     """Fixes the initial weights, the sample order and the augmentations."""
     model: ModelConfig = ModelConfig()
