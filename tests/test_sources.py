@@ -251,6 +251,15 @@ def test_other_peoples_tars_do_no_harm(tmp_path):
     assert "train-{0}#.tar" in refusal("pack", tar.parent, tmp_path / "out", "--labels", "sad,happy")
 
 
+def test_a_tars_members_may_have_several_suffixes(tmp_path):
+    members = {}
+    for index in range(12):
+        members[f"v1.2/{index}.rgb.PNG"] = encoded(picture(index))
+        members[f"v1.2/{index}.txt"] = b"sad" if index % 2 else b"happy"
+    write_tar(tmp_path / "source/train.tar", members)
+    assert packed(tmp_path / "source")[1]["train.tar/v1.2/3.rgb.png"]["label"] == "sadness"
+
+
 def test_an_archive_cannot_write_outside_its_folder(tmp_path):
     members = {
         f"{label}/{index}.png": encoded(picture(index + 9 * len(label)))

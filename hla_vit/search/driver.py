@@ -12,7 +12,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -164,6 +164,18 @@ def _start_private(stack: ExitStack) -> None:
         stack.enter_context(subprocess.Popen(janitor, stdin=subprocess.PIPE, start_new_session=True))
 
 
+def _shut_down() -> None:
+    """An idle actor of our own Ray would outlive the command by a moment."""
+    import ray
+
+    descendants = psutil.Process().children(recursive=True)
+    ray.shutdown()
+    for process in descendants:
+        with suppress(psutil.NoSuchProcess):
+            if process.name().startswith("ray::"):
+                process.kill()
+
+
 @contextmanager
 def connected(asked: Resources) -> Iterator[Cluster]:
     """Joins a cluster, or starts one that ends with this."""
@@ -174,7 +186,7 @@ def connected(asked: Resources) -> Iterator[Cluster]:
             _start_private(stack)
         import ray  # Only now: it reads its settings when it is imported.
 
-        stack.callback(ray.shutdown)
+        stack.callback(_shut_down)
         yield _fit(asked, [node["Resources"] for node in ray.nodes() if node["Alive"]])
 
 

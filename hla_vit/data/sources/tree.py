@@ -106,8 +106,8 @@ class Tree:
                 members = [member.name.lower() for member in islice(tar, 24)]
         except TAR_ERRORS as error:
             raise _damaged(name, error) from error
-        stems = [
-            {posixpath.splitext(member)[0] for member in members if member.endswith(suffixes)}
+        stems = [  # As in WebDataset, a key ends at the first dot of a file's name.
+            {re.sub(r"(?<=[^/])\.[^/]*$", "", member) for member in members if member.endswith(suffixes)}
             for suffixes in (IMAGE_SUFFIXES, (".cls", ".json", ".txt", ".label", ".pkl", ".pyd", ".pickle"))
         ]
         return bool(stems[0] & stems[1])
