@@ -15,6 +15,7 @@ from PIL import Image
 from hla_vit.files import read_json_lines
 
 HLA_VIT = [sys.executable, "-m", "hla_vit"]
+LIGHT = f"--config={Path(__file__).with_name('light.yaml')}"
 
 
 def ranks(count):

@@ -2,7 +2,7 @@
 
     python -m benchmarks.early_stopping FERPLUS_PACK OUT
 
-The trials are random points of the default space for `small`, on a fixed fifth of train. The same
+The trials are random points of the default space for light.yaml, on a fixed fifth of train. The same
 command again only replays.
 """
 
@@ -13,7 +13,8 @@ import statistics
 
 from scipy.stats import spearmanr
 
-from hla_vit.config import preset
+from benchmarks.common import LIGHT
+from hla_vit.config import override, parse
 from hla_vit.search import driver
 from hla_vit.search.asha import VALIDATIONS, Asha, score_at
 from hla_vit.search.display import live_trials
@@ -42,7 +43,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data")
     parser.add_argument("out")
-    study = Study(preset("small", SETTINGS | vars(parser.parse_args())))
+    study = Study(override(parse([LIGHT]), SETTINGS | vars(parser.parse_args())))
     space = default_space(study.config)
     with opened_journal(study.config.run_folder, study.identity("early stopping")) as journal:
         trials = [journal.add(study.trial(f"trial-{n}", suggest(space, [], n))) for n in range(TRIALS)]

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.common import HLA_VIT, run
+from benchmarks.common import HLA_VIT, LIGHT, run
 from hla_vit.data.images import from_pixels
 from hla_vit.data.index import Pack
 from hla_vit.evaluation.evaluate import evaluate
@@ -19,7 +19,7 @@ from hla_vit.files import read_json
 from hla_vit.model.saved import load_model
 from hla_vit.text import with_interval
 
-RECIPE = "--preset=small --train.epochs=20 --train.batch_size=35 --eval.every=50 --eval.test=false".split()
+RECIPE = [LIGHT, "--train.epochs=20", "--train.batch_size=35", "--eval.every=50", "--eval.test=false"]
 RATES = (3e-4, 3e-3)
 
 
