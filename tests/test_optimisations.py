@@ -5,8 +5,11 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
+from hla_vit.config import preset
 from hla_vit.data.loader import Batch
 from hla_vit.model.ir50 import PReLU
+from hla_vit.model.network import HlaVit
+from hla_vit.training.compiling import should_compile, training_flop
 from tests.helpers import learner_and_batches, losses, result, train
 
 
@@ -15,6 +18,22 @@ def test_compiled_training_matches_eager(data, tmp_path):
         train(data, tmp_path / str(compiled), train__compile=compiled, train__max_steps=4, train__lr=1e-4)
     assert result(tmp_path / "True")["compiled"]
     assert losses(tmp_path / "True") == pytest.approx(losses(tmp_path / "False"), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "steps", "compiles"), [("fast", 1568, True), ("fast", 5, False), ("small", 10**6, False)]
+)
+def test_a_cpu_compiles_only_where_it_pays(name, steps, compiles):
+    config = preset(name)
+    with torch.device("meta"):
+        network = HlaVit(config.model, 7)
+    assert should_compile(config.train, network, steps, 1, torch.device("cpu")) == compiles
+
+
+def test_flip_averaging_is_not_counted_as_training_work():
+    with torch.device("meta"):
+        paper, fast = (training_flop(HlaVit(preset(name).model, 7)) for name in ("paper", "fast"))
+    assert paper == fast
 
 
 def test_nothing_recompiles_for_another_step_rate_or_weight_of_the_loss(data):

@@ -8,6 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from hla_vit.config import TrainConfig
 from hla_vit.errors import UserError
+from hla_vit.model.ir50 import IrBackbone
 from hla_vit.model.network import HlaVit
 
 # Work on one rank from which compiling repays its minute or two. Counted, not timed, so that a
@@ -38,7 +39,9 @@ def should_compile(
         return (
             has_compiler and has_triton and (work > _WORTHWHILE_FLOP["cuda"] or steps > _WORTHWHILE_GPU_STEPS)
         )
-    return has_compiler and work > _WORTHWHILE_FLOP["cpu"] * torch.get_num_threads() / 2
+    # On a CPU, a compiled ResNet is slower than an eager one, however long the run.
+    gains = isinstance(network.backbone, IrBackbone)
+    return has_compiler and gains and work > _WORTHWHILE_FLOP["cpu"] * torch.get_num_threads() / 2
 
 
 def compile_blocks(network: HlaVit, backbone: bool) -> None:
