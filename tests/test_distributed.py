@@ -23,7 +23,6 @@ from tests.helpers import (
 FROZEN = {"train__batch_norm": "frozen", "train__clip_norm": 0.5, "eval__select": "last"}
 # The next BatchNorm cancels these biases, so their gradient is rounding noise, which Adam scales up.
 CANCELLED = r"units\.[01]\.(bn3|downsample\.1)\.bias|units\.[12]\.(bn1|downsample\.1)\.running_mean"
-# At the paper's rate. At 1e-3, a last-bit difference soon tips some PReLU over its kink, and grows.
 ACCUMULATING = {"train__clip_norm": 0.5, "train__accumulation": 2, "train__lr": 4e-5, "eval__select": "last"}
 
 
@@ -57,9 +56,12 @@ def test_synchronised_batchnorm_matches_one_rank_with_the_whole_batch(data, tmp_
 
 
 def test_zero_matches_ddp_with_clipping_and_accumulation(data, tmp_path):
+    program = ("-m", "tests.smooth_rank")
     for stage in (0, 1):
-        run_ranks(2, flags(data, tmp_path / str(stage), train__zero_stage=stage, **ACCUMULATING))
-    launcher = ["--use_deepspeed", "--zero_stage=2", "--num_processes=2", "-m", "hla_vit", "train"]
+        run_ranks(
+            2, flags(data, tmp_path / str(stage), train__zero_stage=stage, **ACCUMULATING), program=program
+        )
+    launcher = ["--use_deepspeed", "--zero_stage=2", "--num_processes=2", *program]
     finish(accelerate_launch(*launcher, *flags(data, tmp_path / "2", train__zero_stage=2, **ACCUMULATING)))
     for stage in "12":
         assert result(tmp_path / stage)["parallelism"] == f"ZeRO-{stage}"

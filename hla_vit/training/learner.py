@@ -56,7 +56,9 @@ class Learner:
         self.optimizer = optim.build_optimizer(network, train)
         self.replicas = runtime.distribute(objective, self.optimizer, replicate=not graphed)
         self._update = GraphedUpdate(self.update, self.optimizer) if graphed else self.update
-        self.rate = torch.zeros((), device=runtime.device)  # A tensor, so that a recorded step follows it.
+        # A tensor, so that a recorded step follows it, of the type that each device's fused Adam reads.
+        rate_type = torch.float32 if runtime.device.type == "cuda" else torch.float64
+        self.rate = torch.zeros((), dtype=rate_type, device=runtime.device)
         for group in self.optimizer.param_groups:
             group["lr"] = self.rate
         updated = [] if self.batch_norm == "frozen" else batchnorm.statistics(network)
