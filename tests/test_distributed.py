@@ -44,6 +44,24 @@ def test_two_launched_ranks_match_one_and_count_each_image_once(data, tmp_path):
         assert two["loss"] == pytest.approx(one["loss"], abs=1e-5)
 
 
+def test_a_closed_runtime_leaves_no_thread_that_could_abort_the_exit():
+    program = """
+from pathlib import Path
+from hla_vit.config import TrainConfig
+from hla_vit.training.runtime import Runtime
+
+def threads():
+    return [name for name in Path("/proc/self/task").glob("*/comm") if "gloo" in name.read_text()]
+
+runtime = Runtime(TrainConfig())
+runtime.any_rank([True])
+assert threads()
+runtime.close()
+assert not threads()
+"""
+    run_ranks(2, [], program=("-c", program))
+
+
 def test_synchronised_batchnorm_matches_one_rank_with_the_whole_batch(data, tmp_path):
     short = {"train__max_steps": 6, "train__lr": 1e-4}
     train(data, tmp_path / "one", **short)

@@ -130,6 +130,8 @@ class Runtime:
         if self.world_size > 1:
             self.gather(None)
         self.accelerator.end_training()
+        # This joins the groups' threads. One that frees a tensor while Python exits aborts the process.
+        self._vote = self._hosts = self._patient_hosts = None
 
 
 def _micro_batch(train: TrainConfig, world_size: int) -> int:
