@@ -1,5 +1,5 @@
 # The paper's network for a fifth of the paper preset's epochs, with the recipe of `small`.
-# Its rate is assumed, not tuned: over the run it sums to 0.7 of the paper's.
+# Its rate is assumed for this network: over the run it sums to about the paper preset's.
 model:
   flip_average: true
 augment:
@@ -9,7 +9,7 @@ augment:
   erase: 0
 train:
   epochs: 8
-  lr: 2.0e-4
+  lr: 3.0e-4
   schedule: linear
   warmup: 0.15
   weight_decay: 0.05
