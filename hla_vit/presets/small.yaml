@@ -6,17 +6,18 @@ model:
   width: 128
   depth: 2
   heads: 4
+  flip_average: true
 augment:
-  rotate: 10
-  zoom: 0.1
-  shift: 0.05
-  erase: 0
+  rotate: 12
+  zoom: 0.15
+  shift: 0.07
+  erase: 0.25
 train:
-  epochs: 10
+  epochs: 20
   lr: 5.0e-3
   schedule: linear
   warmup: 0.15
-  weight_decay: 0.05
+  weight_decay: 0.1
   label_smoothing: 0
   soft_labels: true
   checkpoint_minutes: 1
