@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
 
 import hla_vit
 from benchmarks.common import HLA_VIT, median_seconds, run
@@ -44,9 +43,7 @@ def main(folder, photo=None, detector=None):
     )
     if photo:
         print(f"one photo, with detection: {1e3 * median_seconds(lambda: model.predict(photo), 9):.0f} ms")
-    Image.fromarray(faces[0]).save(folder / "face.png")
     commands = {"--help": ["--help"], "train --help": ["train", "--help"]}
-    commands["predict, one face, from start to exit"] = ["predict", folder, folder / "face.png", "--cropped"]
     for name, arguments in commands.items():
         print(
             f"hla-vit {name}: "
