@@ -55,7 +55,7 @@ class Learner:
         graphed = self.compiled and alone and runtime.device.type == "cuda"
         self.optimizer = optim.build_optimizer(network, train)
         self.replicas = runtime.distribute(objective, self.optimizer, replicate=not graphed)
-        self._update = GraphedUpdate(self.update, self.optimizer) if graphed else self.update
+        self.graphed_update = GraphedUpdate(self.update, self.optimizer) if graphed else None
         # A tensor, so that a recorded step follows it, of the type that each device's fused Adam reads.
         rate_type = torch.float32 if runtime.device.type == "cuda" else torch.float64
         self.rate = torch.zeros((), dtype=rate_type, device=runtime.device)
@@ -75,7 +75,7 @@ class Learner:
 
     def step(self, batch: Batch, rate: float) -> None:
         self.rate.fill_(rate)
-        self._update(batch)
+        (self.graphed_update or self.update)(batch)
 
     def update(self, batch: Batch) -> None:
         """From bytes to new weights, with no host sync under DDP."""
