@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from hla_vit.config import ModelConfig
-from hla_vit.model import pretrained
+from hla_vit.model import pretrained, winograd
 from hla_vit.model.encoder import Encoder
 from hla_vit.model.ir50 import STAGES, IrBackbone
 from hla_vit.model.local_attention import HybridLocalAttention
@@ -29,6 +29,7 @@ class HlaVit(nn.Module):
             if config.backbone in STAGES
             else TimmBackbone(config.backbone)
         )
+        winograd.speed_up(self.backbone)
         channels = self.backbone.channels
         self.local_attention = HybridLocalAttention(channels, config) if config.local_attention else None
         self.encoder = None

@@ -6,8 +6,10 @@ import shutil
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from hla_vit import hardware
 from hla_vit.config import TrainConfig
 from hla_vit.errors import UserError
+from hla_vit.model import winograd
 from hla_vit.model.ir50 import IrBackbone
 from hla_vit.model.network import HlaVit
 
@@ -44,12 +46,15 @@ def should_compile(
     return has_compiler and gains and work > _WORTHWHILE_FLOP["cpu"] * torch.get_num_threads() / 2
 
 
-def compile_blocks(network: HlaVit, backbone: bool) -> None:
+def compile_blocks(network: HlaVit, backbone: bool, precision: str) -> None:
     """Equal blocks share their code, and gradients leave for the other ranks between blocks."""
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 32)
     blocks = [
         *(network.backbone.blocks() if backbone else ()),
         *(network.encoder.blocks if network.encoder else ()),
     ]
+    # Compiled code takes torch's own convolutions, and would lose more by that than it gains.
+    spare_winograd = winograd.suits(network.mean.device, hardware.DTYPES[precision])
     for block in blocks:
-        block.compile(dynamic=False)
+        if not (spare_winograd and winograd.is_in(block)):
+            block.compile(dynamic=False)

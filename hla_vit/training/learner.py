@@ -50,7 +50,7 @@ class Learner:
         objective = Objective(network, config.augment, runtime.precision)
         self.compiled = compiling.should_compile(train, network, steps, runtime.world_size, runtime.device)
         if self.compiled:
-            compiling.compile_blocks(network, backbone=self.batch_norm != "sync")
+            compiling.compile_blocks(network, self.batch_norm != "sync", runtime.precision)
         alone = runtime.world_size == 1 and not train.zero_stage
         graphed = self.compiled and alone and runtime.device.type == "cuda"
         self.optimizer = optim.build_optimizer(network, train)
