@@ -45,6 +45,11 @@ def _dispatch(arguments: Sequence[str]) -> None:
         raise UserError(f"There is no command '{command}'. Choose one of {', '.join(COMMANDS)}.")
 
 
+def _has_peers() -> bool:
+    distributed = sys.modules.get("torch.distributed")
+    return distributed is not None and distributed.is_initialized() and distributed.get_world_size() > 1
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # So that cleanup runs.
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -67,6 +72,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if isinstance(error, OSError) and error.filename:
             message = f"{error.filename}: {error.strerror}. Check the path and its permissions."
         print(f"error: {printable(message)}", file=sys.stderr, flush=True)
+        if _has_peers():
+            # A collective may still be under way, and its thread would abort Python's shutdown.
+            sys.stdout.flush()
+            os._exit(1)
         sys.exit(1)
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
