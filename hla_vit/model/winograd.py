@@ -50,21 +50,30 @@ def _apply(matrix: Tensor, stack: Tensor) -> Tensor:
     return torch.bmm(matrix.expand(len(stack), -1, -1), stack)
 
 
-def convolve(features: Tensor, kernel: Tensor) -> Tensor:
-    """`conv2d(features, kernel, padding=1)` for square maps, channels-last."""
-    (images, inputs, size, _), outputs = features.shape, len(kernel)
-    transforms = _transforms(size)
+def _convolve_part(features: Tensor, weights: Tensor, transforms: _Transforms) -> Tensor:
+    """Each stage takes over the name of the one before, which frees it."""
+    (images, size, _, inputs), outputs = features.shape, weights.shape[-1]
     points = len(transforms.kernel)
     tiles = len(transforms.features) // points
-    rows = _apply(transforms.features, features.permute(0, 2, 3, 1).reshape(images, size, -1))
-    values = _apply(transforms.features, rows.view(-1, size, inputs))
-    by_point = values.view(-1, points, tiles, points, inputs).permute(1, 3, 0, 2, 4)
-    weights = torch.kron(transforms.kernel, transforms.kernel) @ kernel.permute(2, 3, 1, 0).reshape(9, -1)
-    products = by_point.reshape(points**2, -1, inputs) @ weights.view(-1, inputs, outputs)
-    by_tile = products.view(points, points, -1, tiles, outputs).permute(2, 0, 3, 1, 4)
-    rows = _apply(transforms.output, by_tile.reshape(-1, tiles * points, outputs))
-    output = _apply(transforms.output, rows.view(images, tiles * points, -1))
-    return output.view(images, size, size, outputs).permute(0, 3, 1, 2)
+    values = _apply(transforms.features, features.reshape(images, size, -1))
+    values = _apply(transforms.features, values.view(-1, size, inputs))
+    values = values.view(-1, points, tiles, points, inputs).permute(1, 3, 0, 2, 4)  # By point, then tile.
+    values = values.reshape(points**2, -1, inputs)
+    values = (values @ weights).view(points, points, -1, tiles, outputs).permute(2, 0, 3, 1, 4)
+    values = values.reshape(-1, tiles * points, outputs)
+    values = _apply(transforms.output, values)
+    values = _apply(transforms.output, values.view(images, tiles * points, -1))
+    return values.view(images, size, size, outputs)
+
+
+def convolve(features: Tensor, kernel: Tensor) -> Tensor:
+    """`conv2d(features, kernel, padding=1)` for square maps, channels-last."""
+    transforms = _transforms(features.shape[-1])
+    taps = kernel.permute(2, 3, 1, 0)
+    weights = torch.kron(transforms.kernel, transforms.kernel) @ taps.reshape(9, -1)
+    weights = weights.view(-1, *taps.shape[2:])
+    parts = features.permute(0, 2, 3, 1).chunk(math.ceil(features.numel() / _VALUES_AT_ONCE))
+    return torch.cat([_convolve_part(part, weights, transforms) for part in parts]).permute(0, 3, 1, 2)
 
 
 def suits(device: torch.device, dtype: torch.dtype) -> bool:
@@ -82,12 +91,7 @@ def _pays(features: Tensor) -> bool:
 
 class WinogradConv2d(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
-        if not _pays(input):
-            return super().forward(input)
-        if input.numel() <= _VALUES_AT_ONCE:
-            return convolve(input, self.weight)
-        parts = input.chunk(math.ceil(input.numel() / _VALUES_AT_ONCE))
-        return torch.cat([convolve(part, self.weight) for part in parts])
+        return convolve(input, self.weight) if _pays(input) else super().forward(input)
 
 
 def speed_up(backbone: nn.Module) -> None:
