@@ -1,4 +1,4 @@
-"""3x3 convolutions with a quarter of the multiplications (Lavin and Gray, 2016).
+"""3x3 convolutions with about a quarter of the multiplications (Lavin and Gray, 2016).
 
 Without AVX-512, torch's own run at the CPU's peak, so doing less arithmetic is the one way to gain.
 """
