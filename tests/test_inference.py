@@ -155,19 +155,6 @@ def test_fine_tuning_keeps_the_network_and_the_rows_of_known_classes(finished_ru
     assert "does not fit" in refusal("train", *arguments, "--model.depth=3", "--out", tmp_path / "deeper")
 
 
-def test_fine_tuning_at_another_image_size_changes_only_the_positions(finished_run, data, tmp_path):
-    arguments = [f"--data={data}", f"--model.init={finished_run}", "--model.image_size=48"]
-    earlier = load_model(finished_run)
-    before, after = (
-        earlier.network.state_dict(),
-        first_network(parse(arguments), earlier.classes)[0].state_dict(),
-    )
-    assert [name for name in before if not torch.equal(before[name], after[name])] == ["encoder.position"]
-    printed = cli("train", *arguments, "--out", tmp_path, "--train.max_steps=2")
-    assert "trained at 32 px, and is resized to 48" in printed
-    assert load_model(tmp_path).network.config.image_size == 48
-
-
 def test_names_stay_text_in_pages_and_spreadsheets(tmp_path, monkeypatch):
     names = ["<img src=x onerror=alert(1)>", "=1+1", "[bold]$x^$"]
     for seed in range(60):

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from benchmarks.plain import PlainHlaVit, plain_loss
 from hla_vit.config import ModelConfig, preset
-from hla_vit.model.encoder import _attend, resize_positions
+from hla_vit.model.encoder import _attend
 from hla_vit.model.network import HlaVit
 
 DEMO = preset("demo").model
@@ -60,16 +60,6 @@ def test_each_variant_of_table_4_trains_all_its_parameters(local_attention, vit,
     assert network.streams == streams and logits.shape == (len(streams), 4, 3)
     assert all(parameter.grad is not None for parameter in network.parameters())
     assert any("local_attention" in name for name in network.state_dict()) == local_attention
-
-
-def test_resized_positions_keep_their_place_in_the_image():
-    def coordinates(side):
-        centres = (torch.arange(side) + 0.5) / side
-        return torch.cat([torch.tensor([[7.0, 9.0]]), torch.cartesian_prod(centres, centres)])
-
-    torch.testing.assert_close(
-        resize_positions(coordinates(8), 1 + 12**2), coordinates(12), rtol=0, atol=0.02
-    )
 
 
 def test_attention_order_is_a_switch():

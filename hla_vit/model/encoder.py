@@ -1,7 +1,5 @@
 """The ViT stream: each position of the backbone's map is a token."""
 
-import math
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -67,13 +65,6 @@ class Block(nn.Module):
 
 def _add(tokens: Tensor, branch: Tensor, keep: Tensor | None, column: int) -> Tensor:
     return tokens + branch if keep is None else torch.addcmul(tokens, branch, keep[:, column, None, None])
-
-
-def resize_positions(position: Tensor, count: int) -> Tensor:
-    """A position embedding for another square grid. The first of its `count` rows is the class token's."""
-    old_side, new_side = math.isqrt(len(position) - 1), math.isqrt(count - 1)
-    grid = position[1:].T.reshape(1, -1, old_side, old_side)
-    return torch.cat([position[:1], F.interpolate(grid, new_side, mode="bicubic")[0].flatten(1).T])
 
 
 class Encoder(nn.Module):

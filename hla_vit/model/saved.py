@@ -12,7 +12,6 @@ from hla_vit import hub
 from hla_vit.config import ModelConfig, PixelFormat
 from hla_vit.errors import UserError
 from hla_vit.files import replacing, sha256_of, write_json
-from hla_vit.model.encoder import resize_positions
 from hla_vit.model.network import HlaVit
 from hla_vit.model.pretrained import Weights, load_exactly, read_weights
 
@@ -77,7 +76,7 @@ def load_model(name: str | Path) -> TrainedModel:
 
 
 def continue_from(config: ModelConfig, classes: list[str], earlier: TrainedModel) -> HlaVit:
-    """All of a trained model, for new classes or another image size. Classes keep their rows by name."""
+    """All of a trained model for new classes. The heads keep the rows of classes of the same name."""
     network = HlaVit(config, len(classes), earlier.network.layout)
     fresh, weights = network.state_dict(), earlier.network.state_dict()
     same = [name for name in classes if name in earlier.classes]
@@ -86,8 +85,6 @@ def continue_from(config: ModelConfig, classes: list[str], earlier: TrainedModel
         if key.startswith("heads.") and key in fresh and fresh[key].shape[1:] == weights[key].shape[1:]:
             fresh[key][new_rows] = weights[key][old_rows]
             weights[key] = fresh[key]
-        elif key == "encoder.position" and key in fresh and len(fresh[key]) != len(weights[key]):
-            weights[key] = resize_positions(weights[key], len(fresh[key]))
     if config.heads != earlier.network.config.heads:  # The one change that no shape would show.
         raise UserError(
             f"{config.init} has {earlier.network.config.heads} attention heads. Drop --model.heads."

@@ -31,10 +31,8 @@ def first_network(config: Config, classes: list[str]) -> tuple[HlaVit, list[str]
     if config.model.init:
         earlier = load_model(config.model.init)
         new = ", ".join(name for name in classes if name not in earlier.classes) or "none"
-        notes = [f"Fine-tuning {config.model.init}. Classes that start from random rows: {new}."]
-        if (size := earlier.network.config.image_size) != config.model.image_size:
-            notes.append(f"It was trained at {size} px, and is resized to {config.model.image_size}.")
-        return continue_from(config.model, classes, earlier), notes
+        note = f"Fine-tuning {config.model.init}. Classes that start from random rows: {new}."
+        return continue_from(config.model, classes, earlier), [note]
     network = build_pretrained(config.model, len(classes))
     if config.model.weights.lower() == "none":
         return network, ["The backbone starts from random weights (model.weights is none)."]
