@@ -24,7 +24,7 @@ class ModelConfig:
     """The network. The defaults are the paper's."""
 
     backbone: str = "ir50"
-    """ir50, ir-tiny, or a timm architecture such as resnet18, which is cut at stride 16."""
+    """ir50, ir-tiny, or from timm: a convolutional network, cut at stride 16, or a plain ViT."""
     weights: str = "minchul/cvlface_adaface_ir50_webface4m"
     """Pretrained weights of the backbone: a file, a hub id, or none to start from scratch."""
     init: str | None = None
@@ -95,6 +95,8 @@ class TrainConfig:
     """After warm-up the rate falls by lr_decay each epoch, or in a line to zero."""
     lr_decay: float = 0.98
     """The exponential schedule's factor per epoch."""
+    layer_decay: float = 1.0
+    """The factor by which the rate falls with each block of the backbone, from its last to its first."""
     warmup: float = 0.0
     """The fraction of the run over which the rate rises."""
     weight_decay: float = 0.0
@@ -158,7 +160,7 @@ class Config:
     out: str | None = None
     """The run's folder. The same command again resumes it. Without it, runs/PRESET."""
     preset: str = "paper"
-    """The settings to start from: paper (default with --data), fast, affectnet, small, demo (without)."""
+    """The settings to start from: paper (the default with --data), fast, affectnet, small, accurate, demo."""
     seed: int = 0
     """Fixes the initial weights, the sample order and the augmentations."""
     model: ModelConfig = ModelConfig()
@@ -214,7 +216,7 @@ _RANGES = {
         lambda value: 0 <= value < 1,
         "model.drop_path augment.zoom augment.shift train.warmup train.label_smoothing",
     ),
-    "above 0 and at most 1": (lambda value: 0 < value <= 1, "train.lr_decay train.subset"),
+    "above 0 and at most 1": (lambda value: 0 < value <= 1, "train.lr_decay train.layer_decay train.subset"),
     "from 0 to 4294967295": (lambda value: 0 <= value < 2**32, "seed"),
     "a multiple of 16, at most 512": (lambda value: value % 16 == 0 and value <= 512, "model.image_size"),
     "odd": (lambda value: value % 2 == 1, "model.eca_kernel"),
@@ -238,6 +240,7 @@ def recipe(config: Config) -> dict[str, Any]:
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    before = {**flatten(Config()), **before}  # A run older than a setting behaved as its default does.
     return [
         f"{name} was {before[name]}, now {value}"
         for name, value in now.items()

@@ -21,7 +21,8 @@ def test_compiled_training_matches_eager(data, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "steps", "compiles"), [("fast", 1568, True), ("fast", 5, False), ("small", 10**6, False)]
+    ("name", "steps", "compiles"),
+    [("fast", 1568, True), ("fast", 5, False), ("small", 10**6, False), ("accurate", 7056, True)],
 )
 def test_a_cpu_compiles_only_where_it_pays(name, steps, compiles):
     config = preset(name)
@@ -51,7 +52,7 @@ def test_nothing_recompiles_for_another_step_rate_or_weight_of_the_loss(data):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"train__precision": "bf16"},
+        {"train__precision": "bf16", "train__layer_decay": 0.5},
         {"train__precision": "fp16", "train__clip_norm": 0.5, "train__accumulation": 2},
     ],
 )
@@ -63,11 +64,11 @@ def test_a_step_recorded_as_one_graph_replays_bit_for_bit(data, settings):
     rates = [1e-3, 2e-3, 3e-3, 4e-3, 5e-3]
     for batch, rate in zip(batches, rates, strict=True):
         eager.step(batch, rate)
-    replayed.rate.fill_(rates[0])
+    replayed.set_rate(rates[0])
     graph = make_fx(lambda *parts: replayed.update(Batch(*parts)))(*batches[0])
     for batch, rate in zip(batches[1:], rates[1:], strict=True):
         replayed.align_statistics()
-        replayed.rate.fill_(rate)
+        replayed.set_rate(rate)
         with torch.no_grad():
             graph(*batch)
     (expected, expected_record), (tensors, record) = eager.state(), replayed.state()

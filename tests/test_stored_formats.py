@@ -7,7 +7,7 @@ import pytest
 
 import hla_vit
 from hla_vit.data.index import Pack
-from tests.helpers import ROOT, cli, losses, metrics
+from tests.helpers import ROOT, cli, losses, metrics, refusal
 
 RELEASES = sorted((ROOT / "tests/stored").iterdir())
 
@@ -24,5 +24,7 @@ def test_a_stored_pack_and_model_give_their_stored_predictions(stored):
 @pytest.mark.parametrize("stored", RELEASES, ids=lambda path: path.name)
 def test_a_stored_checkpoint_resumes_to_its_stored_losses(stored, tmp_path):
     run = shutil.copytree(stored / "unfinished-run", tmp_path / "run")
-    assert "step 3" in cli("train", "--config", run / "config.yaml", "--data", stored / "pack", "--out", run)
+    command = ["train", "--config", run / "config.yaml", "--data", stored / "pack", "--out", run]
+    assert "layer_decay was 1.0, now 0.5" in refusal(*command, "--train.layer_decay=0.5")
+    assert "step 3" in cli(*command)
     assert metrics(run)[0]["step"] == 4 and losses(run) == pytest.approx(losses(stored)[3:], abs=1e-3)

@@ -18,6 +18,7 @@ from tests.helpers import (
     config_of,
     contents,
     flags,
+    learner_and_batches,
     losses,
     metrics,
     refusal,
@@ -53,6 +54,21 @@ def test_the_trainer_equals_a_textbook_loop(data, tmp_path):
         optimizer.zero_grad()
         expected.append(loss.item())
     assert losses(tmp_path) == pytest.approx(expected, abs=2e-5)
+
+
+def test_layer_decay_slows_each_earlier_block_of_the_backbone(data):
+    def first_moves(decay):
+        learner, (batch,) = learner_and_batches(data, 1, train__layer_decay=decay, train__weight_decay=0)
+        before = learner.weights()
+        learner.step(batch, 1e-2)
+        return {name: (value - before[name]).abs().max() for name, value in learner.weights().items()}
+
+    plain, slowed = first_moves(1), first_moves(0.5)
+    units = len({name.split(".")[2] for name in plain if name.startswith("backbone.units")})
+    depths = {"heads.local_stream.weight": 0, "encoder.position": 0, "backbone.stem.0.weight": units + 1}
+    depths |= {f"backbone.units.{unit}.conv1.weight": units - unit for unit in range(units)}
+    for name, depth in depths.items():
+        assert slowed[name] / plain[name] == pytest.approx(0.5**depth, rel=1e-3)
 
 
 def test_a_run_leaves_its_record(finished_run, data):

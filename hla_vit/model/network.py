@@ -8,7 +8,7 @@ from hla_vit.model import pretrained, winograd
 from hla_vit.model.encoder import Encoder
 from hla_vit.model.ir50 import STAGES, IrBackbone
 from hla_vit.model.local_attention import HybridLocalAttention
-from hla_vit.model.timm_backbone import TimmBackbone
+from hla_vit.model.timm_backbone import TimmBackbone, from_timm
 
 PAPER_LAYOUT = "insightface"
 
@@ -25,9 +25,7 @@ class HlaVit(nn.Module):
         super().__init__()
         self.config, self.layout = config, layout
         self.backbone: IrBackbone | TimmBackbone = (
-            IrBackbone(config.backbone, layout)
-            if config.backbone in STAGES
-            else TimmBackbone(config.backbone)
+            IrBackbone(config.backbone, layout) if config.backbone in STAGES else from_timm(config)
         )
         winograd.speed_up(self.backbone)
         channels = self.backbone.channels
@@ -103,7 +101,8 @@ def build_pretrained(config: ModelConfig, classes: int) -> HlaVit:
     if config.backbone in STAGES:
         layout, weights = pretrained.translate_ir(weights, config)
     network = HlaVit(config, classes, layout)
-    if isinstance(backbone := network.backbone, TimmBackbone):
-        weights = {f"body.{key}": value for key, value in weights.items() if key not in backbone.discarded}
+    if isinstance(network.backbone, TimmBackbone):
+        network.backbone.check_normalisation(config.weights)
+        weights = network.backbone.translate(weights)
     pretrained.load_exactly(network.backbone, weights, config.weights)
     return network

@@ -13,7 +13,7 @@ augment:
   shift: 0.07
   erase: 0.25
 train:
-  epochs: 20
+  epochs: 17
   lr: 5.0e-3
   schedule: linear
   warmup: 0.15

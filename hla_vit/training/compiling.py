@@ -12,6 +12,7 @@ from hla_vit.errors import UserError
 from hla_vit.model import winograd
 from hla_vit.model.ir50 import IrBackbone
 from hla_vit.model.network import HlaVit
+from hla_vit.model.timm_backbone import TransformerBackbone
 
 # Work on one rank from which compiling repays its minute or two. Counted, not timed, so that a
 # resumed run decides as the first did.
@@ -42,7 +43,7 @@ def should_compile(
             has_compiler and has_triton and (work > _WORTHWHILE_FLOP["cuda"] or steps > _WORTHWHILE_GPU_STEPS)
         )
     # On a CPU, a compiled ResNet is slower than an eager one, however long the run.
-    gains = isinstance(network.backbone, IrBackbone)
+    gains = isinstance(network.backbone, IrBackbone | TransformerBackbone)
     return has_compiler and gains and work > _WORTHWHILE_FLOP["cpu"] * torch.get_num_threads() / 2
 
 

@@ -56,11 +56,15 @@ class Learner:
         self.optimizer = optim.build_optimizer(network, train)
         self.replicas = runtime.distribute(objective, self.optimizer, replicate=not graphed)
         self.graphed_update = GraphedUpdate(self.update, self.optimizer) if graphed else None
-        # A tensor, so that a recorded step follows it, of the type that each device's fused Adam reads.
+        # Tensors, so that a recorded step follows them, of the type that each device's fused Adam reads.
         rate_type = torch.float32 if runtime.device.type == "cuda" else torch.float64
-        self.rate = torch.zeros((), dtype=rate_type, device=runtime.device)
-        for group in self.optimizer.param_groups:
-            group["lr"] = self.rate
+        groups = self.optimizer.param_groups
+        self.shares = torch.tensor(
+            [group["share"] for group in groups], dtype=rate_type, device=runtime.device
+        )
+        self.rates = torch.zeros_like(self.shares)
+        for group, rate in zip(groups, self.rates, strict=True):
+            group["lr"] = rate
         updated = [] if self.batch_norm == "frozen" else batchnorm.statistics(network)
         self.guard = Guard(updated, runtime.precision, runtime.device)
         optim.create_state(
@@ -73,8 +77,11 @@ class Learner:
                 for moment in optim.MOMENTS:
                     self.replicas.set_moment(parameter, moment, resumed.tensors[f"{moment}/{name}"])
 
+    def set_rate(self, rate: float) -> None:
+        torch.mul(self.shares, rate, out=self.rates)
+
     def step(self, batch: Batch, rate: float) -> None:
-        self.rate.fill_(rate)
+        self.set_rate(rate)
         (self.graphed_update or self.update)(batch)
 
     def update(self, batch: Batch) -> None:

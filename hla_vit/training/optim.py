@@ -4,20 +4,39 @@ import torch
 from torch import nn
 
 from hla_vit.config import TrainConfig
+from hla_vit.model.network import HlaVit
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+_EMBEDDINGS = ("encoder.position", "pos_embed", "cls_token", "reg_token")
 
 
-def build_optimizer(network: nn.Module, train: TrainConfig) -> torch.optim.AdamW:
-    decayed: list[nn.Parameter] = []
-    others: list[nn.Parameter] = []
+def build_optimizer(network: HlaVit, train: TrainConfig) -> torch.optim.AdamW:
+    """Each group's `share` is its part of the learning rate."""
+    depths = _depths_in_backbone(network)
+    groups: dict[tuple[float, float], list[nn.Parameter]] = {}
     for name, parameter in network.named_parameters():
-        (decayed if parameter.ndim > 1 and name != "encoder.position" else others).append(parameter)
-    groups = [
-        {"params": decayed, "weight_decay": train.weight_decay},
-        {"params": others, "weight_decay": 0.0},
-    ]
-    return torch.optim.AdamW(groups, train.lr, fused=True)
+        decays = parameter.ndim > 1 and not name.endswith(_EMBEDDINGS)
+        key = train.weight_decay if decays else 0.0, train.layer_decay ** depths.get(parameter, 0)
+        groups.setdefault(key, []).append(parameter)
+    return torch.optim.AdamW(
+        [
+            {"params": group, "weight_decay": decay, "share": share}
+            for (decay, share), group in groups.items()
+        ],
+        train.lr,
+        fused=True,
+    )
+
+
+def _depths_in_backbone(network: HlaVit) -> dict[nn.Parameter, int]:
+    """1 for its last block, 2 for the one before, and so on. What lies between blocks joins the earlier."""
+    blocks = network.backbone.blocks()
+    starts = {next(block.parameters()) for block in blocks}
+    depth, depths = len(blocks) + 1, {}
+    for parameter in network.backbone.parameters():
+        depth -= parameter in starts
+        depths[parameter] = depth
+    return depths
 
 
 def create_state(optimizer: torch.optim.Optimizer, updates: int) -> None:
