@@ -1,4 +1,4 @@
-# A whole DINOv2 ViT-S as the backbone: the most accuracy for two hours on a CPU.
+# A whole DINOv2 ViT-S as the backbone: the most accurate preset that a CPU can train.
 # It forgets what it knew at a higher rate, or without layer decay.
 model:
   backbone: vit_small_patch14_dinov2
