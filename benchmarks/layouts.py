@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
-from hla_vit.data.labels import EXPRESSIONS
+from hla_vit.packing.labels import EXPRESSIONS
 
 NAMES = EXPRESSIONS[:7]
 SIDE = 160

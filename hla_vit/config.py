@@ -60,6 +60,11 @@ class ModelConfig:
     flip_average: bool = False
     """Predict from the mean logits of each image and its mirror image, at twice the cost."""
 
+    @property
+    def from_scratch(self) -> bool:
+        """Whether the backbone starts from random weights."""
+        return not self.init and self.weights.lower() == "none"
+
 
 @dataclass(frozen=True)
 class AugmentConfig:

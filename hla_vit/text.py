@@ -1,5 +1,6 @@
 """Numbers as people read them, and users' text kept as text wherever it is shown."""
 
+import re
 import unicodedata
 from typing import Any
 
@@ -30,3 +31,9 @@ def printable(text: str) -> str:
     return "".join(
         letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in text
     )
+
+
+def without_secrets(text: str) -> str:
+    """Each URL in `text` without its user, password, query and fragment, any of which may be a key."""
+    text = re.sub(r"(?<=://)[^\s/]*@", "", text)
+    return re.sub(r"""(://[^\s?#]*)[?#][^\s'"]*""", r"\1", text)

@@ -7,9 +7,9 @@ os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 import pytest
 from hypothesis import settings
 
-from hla_vit.data.drawn_faces import draw_dataset
-from hla_vit.data.pack import pack
-from hla_vit.data.sources.base import PackOptions
+from hla_vit.packing.drawn_faces import draw_dataset
+from hla_vit.packing.pack import pack
+from hla_vit.packing.readers.base import PackOptions
 from tests.helpers import SHARED, train
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hla_vit.data.index import Pack
-from hla_vit.data.labels import SPLITS
-from hla_vit.data.sources.fer import VOTE_COLUMNS, label_from_votes
-from hla_vit.data.tables import read_columns
+from hla_vit.packing.labels import SPLITS
+from hla_vit.packing.readers.fer import VOTE_COLUMNS, label_from_votes
+from hla_vit.packing.tables import read_columns
 from tests.helpers import cli, contents, index_of, picture, refusal, save
 from tests.test_pack import assert_stock_reader_agrees
 

@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hla_vit.data.index import Pack
-from hla_vit.data.pack import pack
-from hla_vit.data.sources.base import PackOptions
 from hla_vit.errors import UserError
+from hla_vit.packing.pack import pack
+from hla_vit.packing.readers.base import PackOptions
 from tests.helpers import cli, contents, flip_byte, index_of, picture, refusal, save, start, wait_for
 
 

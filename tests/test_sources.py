@@ -15,7 +15,7 @@ import pytest
 from PIL import Image
 
 from hla_vit.data.index import Pack
-from hla_vit.data.labels import EXPRESSIONS, ORDERS
+from hla_vit.packing.labels import EXPRESSIONS, ORDERS
 from tests.helpers import cli, contents, encoded, index_of, picture, refusal, save
 
 

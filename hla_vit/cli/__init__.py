@@ -13,7 +13,7 @@ from importlib import import_module
 
 import hla_vit
 from hla_vit.errors import UserError
-from hla_vit.text import printable
+from hla_vit.text import printable, without_secrets
 
 COMMANDS = {
     "pack": "Pack a dataset into WebDataset shards",
@@ -71,7 +71,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         message = str(error)
         if isinstance(error, OSError) and error.filename:
             message = f"{error.filename}: {error.strerror}. Check the path and its permissions."
-        print(f"error: {printable(message)}", file=sys.stderr, flush=True)
+        print(f"error: {printable(without_secrets(message))}", file=sys.stderr, flush=True)
         if _has_peers():
             # A collective may still be under way, and its thread would abort Python's shutdown.
             sys.stdout.flush()

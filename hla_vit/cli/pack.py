@@ -45,8 +45,8 @@ def run(arguments: Sequence[str]) -> None:
     options = vars(_parser().parse_args(arguments))
 
     from hla_vit.data.index import CONTACT_SHEET_FILE
-    from hla_vit.data.pack import pack
-    from hla_vit.data.sources.base import PackOptions
+    from hla_vit.packing.pack import pack
+    from hla_vit.packing.readers.base import PackOptions
     from hla_vit.report import console
 
     source, out = options.pop("source"), options.pop("out")

@@ -1,1 +1,1 @@
-"""From a download to batches on the device."""
+"""Feeds a network: opens packs, orders their images and turns pixels into input."""

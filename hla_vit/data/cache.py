@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import re
 import shutil
 import sys
 import tempfile
@@ -19,6 +18,7 @@ from filelock import FileLock
 from hla_vit.data.index import INDEX_FILE, MANIFEST_FILE, Pack, check_manifest, fingerprint_of, read_manifest
 from hla_vit.errors import UserError, first_line
 from hla_vit.files import replacing, sha256_of, write_json
+from hla_vit.text import without_secrets
 
 NETWORK_FILE_SYSTEMS = (
     "nfs",
@@ -71,10 +71,6 @@ def _unreachable(location: str, name: str, error: Exception) -> UserError:
         f"Cannot fetch {name} from {without_secrets(location)}: {reason}. Check the address and your access, "
         "then run the same command again; files already fetched are kept."
     )
-
-
-def without_secrets(location: str) -> str:
-    return re.sub(r"(?<=://)[^/@]*:[^/@]*@", "", location)
 
 
 def _open(location: str, name: str) -> Any:

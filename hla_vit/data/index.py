@@ -129,6 +129,11 @@ class Split:
         return self._positions("label", self.pack.classes).astype(np.int64)
 
     @cached_property
+    def hashes(self) -> dict[str, np.ndarray]:
+        """Numbers that only copies of an image share, by kind. `picture` is of its stored pixels."""
+        return {"picture": self.columns("picture")["picture"].to_numpy()}
+
+    @cached_property
     def _places(self) -> np.ndarray:
         shards = self._positions("shard", [shard["name"] for shard in self.pack.manifest["shards"]])
         return np.stack([shards, *(column.to_numpy() for column in self.columns("offset", "checksum"))], 1)

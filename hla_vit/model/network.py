@@ -94,7 +94,7 @@ class HlaVit(nn.Module):
 
 def build_pretrained(config: ModelConfig, classes: int) -> HlaVit:
     """A new network whose backbone holds `config.weights`."""
-    if config.weights.lower() == "none":
+    if config.from_scratch:
         return HlaVit(config, classes)
     weights = pretrained.read_weights(config.weights)
     layout = PAPER_LAYOUT

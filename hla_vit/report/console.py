@@ -10,10 +10,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from hla_vit.data import summary
 from hla_vit.data.index import Pack
-from hla_vit.data.labels import SPLITS
 from hla_vit.events import Event, Finished, Logged, Notice, Started, Stepped, Stopped
+from hla_vit.packing import summary
+from hla_vit.packing.labels import SPLITS
 from hla_vit.report import page
 from hla_vit.text import percent, printable, with_interval
 

@@ -5,10 +5,10 @@ from statistics import mean
 from typing import Any
 
 from hla_vit.config import Config, flatten
-from hla_vit.data.summary import TITLES
 from hla_vit.errors import UserError
 from hla_vit.evaluation.metrics import wilson_interval
 from hla_vit.files import read_json, write_text
+from hla_vit.packing.summary import TITLES
 from hla_vit.report.page import Chart, Section, Series, Table, as_latex, as_markdown, write_page
 from hla_vit.search import driver
 from hla_vit.search.conclusions import mean_and_spread, verdict

@@ -16,8 +16,7 @@ ENOUGH_ALONE, ENOUGH_AT_ALL = 16, 8
 def resolve_mode(config: Config, micro_batch: int, world_size: int) -> str:
     mode = config.train.batch_norm
     if mode == "auto":
-        pretrained = config.model.init or config.model.weights.lower() != "none"
-        if micro_batch * world_size < ENOUGH_AT_ALL and pretrained:
+        if micro_batch * world_size < ENOUGH_AT_ALL and not config.model.from_scratch:
             return "frozen"
         mode = "local" if micro_batch >= ENOUGH_ALONE else "sync"
     return "local" if mode == "sync" and world_size == 1 else mode

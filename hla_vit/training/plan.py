@@ -7,7 +7,7 @@ from hla_vit.data.index import Pack
 from hla_vit.data.order import SampleOrder
 from hla_vit.errors import UserError
 from hla_vit.model.network import HlaVit, build_pretrained
-from hla_vit.model.saved import continue_from, load_model
+from hla_vit.model.saved import TrainedModel, continue_from, load_model
 
 
 class Plan:
@@ -24,6 +24,10 @@ class Plan:
         if self.select == "auto":
             self.select = "mean_class_accuracy" if balance else "accuracy"
 
+    def model(self, network: HlaVit) -> TrainedModel:
+        pack = self.images.pack
+        return TrainedModel(network, pack.classes, pack.pixels, pack.manifest["framing"], pack.fingerprint)
+
 
 def first_network(config: Config, classes: list[str]) -> tuple[HlaVit, list[str]]:
     """The network before any step, and notes on where its weights came from."""
@@ -34,7 +38,7 @@ def first_network(config: Config, classes: list[str]) -> tuple[HlaVit, list[str]
         note = f"Fine-tuning {config.model.init}. Classes that start from random rows: {new}."
         return continue_from(config.model, classes, earlier), [note]
     network = build_pretrained(config.model, len(classes))
-    if config.model.weights.lower() == "none":
+    if config.model.from_scratch:
         return network, ["The backbone starts from random weights (model.weights is none)."]
     layout = f" ({network.layout} layout)" if config.model.backbone == "ir50" else ""
     return network, [f"Every tensor of the backbone was loaded from {config.model.weights}{layout}."]

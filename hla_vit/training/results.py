@@ -8,10 +8,10 @@ from typing import Any
 from hla_vit import __version__
 from hla_vit.config import Config, recipe
 from hla_vit.data.index import Pack
-from hla_vit.data.summary import against_official
 from hla_vit.evaluation.scoring import Scored
 from hla_vit.files import read_json_lines, write_json, write_text
 from hla_vit.model.saved import TrainedModel, save_model, shareable
+from hla_vit.packing.summary import against_official
 from hla_vit.report.page import as_markdown
 from hla_vit.report.scores import curves_section, model_card, run_section, score_section, write_reports
 from hla_vit.training.run_folder import RunFolder
@@ -41,11 +41,7 @@ def deviations_from_paper(config: Config, pack: Pack, model: TrainedModel, preci
         for name, value in ours.items()
         if value != paper[name] and not name.startswith((*_NOT_STATED_BY_THE_PAPER, "train.precision"))
     ]
-    if (
-        config.model.backbone != "ir50"
-        or model.network.layout != "insightface"
-        or config.model.weights == "none"
-    ):
+    if config.model.backbone != "ir50" or model.network.layout != "insightface" or config.model.from_scratch:
         found.append("the backbone's weights are not InsightFace's MS1MV3 weights")
     if precision != "fp32":
         found.append(f"training used {precision} mixed precision")
@@ -79,7 +75,7 @@ def write(
     }
     save_model(run.model, model)
     public = shareable(config.model)
-    origin = public.init or ("random weights" if public.weights == "none" else public.weights)
+    origin = public.init or ("random weights" if public.from_scratch else public.weights)
     pixels = f"{pack.pixels.size}x{pack.pixels.size} {'grey' if pack.pixels.grey else 'RGB'}"
     card = as_markdown(
         "HLA-ViT for facial expression recognition", model_card(result, pack.classes, origin, pixels)

@@ -12,9 +12,9 @@ from typing import Any
 import yaml
 
 from hla_vit.config import Config, differences, flatten, portable, recipe, to_yaml
-from hla_vit.data.cache import without_secrets
 from hla_vit.errors import UserError, some
 from hla_vit.files import read_json, read_json_lines, sole_writer, write_json, write_text, writing
+from hla_vit.text import without_secrets
 
 LOCK_PATIENCE_S = 5
 

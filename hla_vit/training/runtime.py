@@ -19,7 +19,7 @@ from hla_vit import hardware
 from hla_vit.config import TrainConfig
 from hla_vit.cores import usable_cores
 from hla_vit.errors import UserError
-from hla_vit.training import launcher
+from hla_vit.training import launcher, node
 
 Result = TypeVar("Result")
 # Starting may include copying a dataset to each node.
@@ -32,12 +32,8 @@ class Runtime:
         self.world_size = int(os.environ.get("WORLD_SIZE", 1))
         self.micro_batch = _micro_batch(train, self.world_size)
         self.train = train
-        on_cpu = not torch.cuda.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
+        on_cpu = node.prepare() == "cpu"
         local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        if not on_cpu and local_ranks > torch.cuda.device_count():
-            raise UserError(
-                f"{local_ranks} ranks share {torch.cuda.device_count()} GPUs here. Start one per GPU."
-            )
         if train.threads or (on_cpu and not launcher.chose_threads()):
             torch.set_num_threads(train.threads or max(1, usable_cores() // local_ranks))
         self.accelerator = self._start_accelerate(on_cpu)

@@ -23,7 +23,6 @@ from hla_vit.events import Event, Finished, Logged, Notice, Started, Stepped, St
 from hla_vit.files import read_json
 from hla_vit.model.network import HlaVit
 from hla_vit.model.pretrained import Weights, load_exactly
-from hla_vit.model.saved import TrainedModel
 from hla_vit.training import batchnorm, checkpoint, optim, results
 from hla_vit.training.checkpoint import Checkpoint
 from hla_vit.training.failures import explained_failures
@@ -40,7 +39,7 @@ def fit(config: Config, stop_file: Path | None = None) -> Iterator[Event]:
         runtime = Runtime(config.train)
         run = RunFolder(config.run_folder)
         if not config.data:
-            from hla_vit.data.drawn_faces import demo_pack
+            from hla_vit.packing.drawn_faces import demo_pack
 
             yield Notice("No --data was given, so this run learns synthetic, drawn cartoon faces.")
         pack = open_pack(config.data or str(demo_pack(run.drawn_faces)))
@@ -99,6 +98,7 @@ class Trainer:
             load_exactly(self.network, resumed.group("model"), "The checkpoint")
         else:
             self.network, self.notes = first_network(config, pack.classes)
+        self.model = plan.model(self.network)
         if runtime.precision != "fp32" and hardware.resolve_precision("auto", runtime.device) == "fp32":
             self.notes.append(
                 f"This device only emulates {runtime.precision}, many times slower than fp32. "
@@ -184,7 +184,7 @@ class Trainer:
         """Each rank takes its own rows, so every image counts once whatever the number of ranks."""
         runtime = self.runtime
         rows = np.array_split(np.arange(len(split)), runtime.world_size)[runtime.rank]
-        model = self.model()
+        model = self.model
         self.network.eval()
         with torch.compiler.set_stance("force_eager") if self.learner.compiled else ExitStack():
             logits = predict_rows(model, split, rows, runtime.precision, max(32, runtime.micro_batch))
@@ -196,15 +196,6 @@ class Trainer:
                 "The learning rate is probably too high: lower --train.lr or set --train.clip_norm."
             )
         return Scored(model, split, np.arange(len(split)), logits)
-
-    def model(self) -> TrainedModel:
-        return TrainedModel(
-            self.network,
-            self.pack.classes,
-            self.pack.pixels,
-            self.pack.manifest["framing"],
-            self.pack.fingerprint,
-        )
 
     def validate(self) -> dict[str, float]:
         progress, record = self.progress, {}
@@ -249,7 +240,7 @@ class Trainer:
             )
             facts["best_on_test"] = {"accuracy": self.progress.best_on_test, "note": note}
         return self.runtime.on_main(
-            lambda: results.write(self.run, self.config, self.pack, self.model(), scored, facts)
+            lambda: results.write(self.run, self.config, self.pack, self.model, scored, facts)
         )
 
     def description(self) -> dict[str, Any]:

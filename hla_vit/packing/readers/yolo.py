@@ -5,11 +5,11 @@ from pathlib import Path
 
 import yaml
 
-from hla_vit.data.labels import number
-from hla_vit.data.sources.base import PackOptions, Sample, Source
-from hla_vit.data.sources.folders import split_and_rest
-from hla_vit.data.sources.tree import Tree
 from hla_vit.errors import UserError, first_line
+from hla_vit.packing.labels import number
+from hla_vit.packing.readers.base import PackOptions, Sample, Source
+from hla_vit.packing.readers.folders import split_and_rest
+from hla_vit.packing.readers.tree import Tree
 
 NAMES_FILE = r"data(set)?\.ya?ml"
 

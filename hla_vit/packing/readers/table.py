@@ -8,12 +8,12 @@ from itertools import chain
 from pathlib import Path
 
 from hla_vit.data.images import IMAGE_SUFFIXES
-from hla_vit.data.labels import EXPRESSIONS, canonical, names_for, number, split_in, split_name
-from hla_vit.data.sources.base import PackOptions, Sample, Source, known_order
-from hla_vit.data.sources.folders import split_and_rest
-from hla_vit.data.sources.tree import ImageFinder, Tree
-from hla_vit.data.tables import Row, UnknownTable, cell, column_key, is_table, read_rows
 from hla_vit.errors import UserError, some
+from hla_vit.packing.labels import EXPRESSIONS, canonical, names_for, number, split_in, split_name
+from hla_vit.packing.readers.base import PackOptions, Sample, Source, known_order
+from hla_vit.packing.readers.folders import split_and_rest
+from hla_vit.packing.readers.tree import ImageFinder, Tree
+from hla_vit.packing.tables import Row, UnknownTable, cell, column_key, is_table, read_rows
 
 _HEADINGS = {
     "path": "path pth file filename filepath image img imagepath imgpath imagename imagefile photo picture",

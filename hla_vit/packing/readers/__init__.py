@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from hla_vit.data.labels import ORDERS, names_for
-from hla_vit.data.sources import affectnet, fer, folders, parquet, rafdb, table, tars, yolo
-from hla_vit.data.sources.base import PackOptions, Source, has_rafdb_names, known_order
-from hla_vit.data.sources.tree import TAR_SUFFIXES, Tree
-from hla_vit.data.tables import UnknownTable, is_table, read_columns
 from hla_vit.errors import UserError, some
+from hla_vit.packing.labels import ORDERS, names_for
+from hla_vit.packing.readers import affectnet, fer, folders, parquet, rafdb, table, tars, yolo
+from hla_vit.packing.readers.base import PackOptions, Source, has_rafdb_names, known_order
+from hla_vit.packing.readers.tree import TAR_SUFFIXES, Tree
+from hla_vit.packing.tables import UnknownTable, is_table, read_columns
 
 Reader = Callable[[Tree, PackOptions], Source]
 

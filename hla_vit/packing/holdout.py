@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from hla_vit.data.shards import Numbered
+from hla_vit.packing.shards import Numbered
 
 BALANCED_PER_CLASS = 500
 

@@ -5,11 +5,11 @@ import os
 from typing import Any
 
 from hla_vit.data.images import IMAGE_SUFFIXES
-from hla_vit.data.labels import split_in
-from hla_vit.data.sources.base import PackOptions, Sample, Source, Spill
-from hla_vit.data.sources.table import find_column
-from hla_vit.data.sources.tree import TAR_ERRORS, TAR_SUFFIXES, Tree
 from hla_vit.errors import UserError, first_line
+from hla_vit.packing.labels import split_in
+from hla_vit.packing.readers.base import PackOptions, Sample, Source, Spill
+from hla_vit.packing.readers.table import find_column
+from hla_vit.packing.readers.tree import TAR_ERRORS, TAR_SUFFIXES, Tree
 
 _END_OF_TAR = bytes(1024)
 

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from hla_vit.data.images import IMAGE_SUFFIXES, Box
-from hla_vit.data.labels import EXPRESSIONS, ORDERS, number, split_in
-from hla_vit.data.sources.base import PackOptions, Sample, Source
-from hla_vit.data.sources.tree import ImageFinder, Tree
-from hla_vit.data.tables import Row, cell, column_key, is_table, read_rows
 from hla_vit.errors import UserError
+from hla_vit.packing.labels import EXPRESSIONS, ORDERS, number, split_in
+from hla_vit.packing.readers.base import PackOptions, Sample, Source
+from hla_vit.packing.readers.tree import ImageFinder, Tree
+from hla_vit.packing.tables import Row, cell, column_key, is_table, read_rows
 
 LIST_FILE = r"(training|validation)\.csv"
 _COLUMNS = "subdirectoryfilepath facex facey facewidth faceheight faciallandmarks expression".split()

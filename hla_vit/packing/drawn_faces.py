@@ -9,8 +9,8 @@ from filelock import FileLock
 from PIL import Image, ImageDraw
 
 from hla_vit.data.index import MANIFEST_FILE
-from hla_vit.data.pack import pack
-from hla_vit.data.sources.base import PackOptions
+from hla_vit.packing.pack import pack
+from hla_vit.packing.readers.base import PackOptions
 
 SIZE = 48
 IMAGES_PER_CLASS = {"train": 600, "val": 60, "test": 100}

@@ -4,10 +4,10 @@ import os
 import posixpath
 
 from hla_vit.data.images import IMAGE_SUFFIXES
-from hla_vit.data.labels import EXPRESSIONS, canonical, number, split_name
-from hla_vit.data.sources.base import PackOptions, Sample, Source
-from hla_vit.data.sources.tree import TAR_SUFFIXES, Tree
 from hla_vit.errors import UserError, some
+from hla_vit.packing.labels import EXPRESSIONS, canonical, number, split_name
+from hla_vit.packing.readers.base import PackOptions, Sample, Source
+from hla_vit.packing.readers.tree import TAR_SUFFIXES, Tree
 
 # Anything else in a class folder is tried as an image, so that no face is dropped without a word.
 _DOCUMENTS = ".txt .csv .tsv .json .md .db .ini .xml .yaml .yml .npy .xlsx .pdf .py .ipynb .pts .log .zip"

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from PIL import Image
 
 from hla_vit.data.images import BadImage, Box, crop, open_image
-from hla_vit.data.labels import ORDERS, parse_order
+from hla_vit.packing.labels import ORDERS, parse_order
 
 RAFDB_IMAGE = r"(train|test)_\d+_aligned\.\w+"
 

@@ -5,11 +5,11 @@ import json
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from hla_vit.data.labels import split_in, split_name
-from hla_vit.data.sources.base import PackOptions, Sample, Source, Spill
-from hla_vit.data.sources.table import find_column
-from hla_vit.data.sources.tree import Tree
 from hla_vit.errors import UserError, first_line, some
+from hla_vit.packing.labels import split_in, split_name
+from hla_vit.packing.readers.base import PackOptions, Sample, Source, Spill
+from hla_vit.packing.readers.table import find_column
+from hla_vit.packing.readers.tree import Tree
 
 
 def _class_names(schema: pa.Schema, column: str) -> list[str]:

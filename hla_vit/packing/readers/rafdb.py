@@ -3,11 +3,11 @@
 import posixpath
 from pathlib import Path
 
-from hla_vit.data.labels import ORDERS, number, split_in
-from hla_vit.data.sources.base import RAFDB_IMAGE, PackOptions, Sample, Source
-from hla_vit.data.sources.tree import Tree
-from hla_vit.data.tables import SEPARATORS, cell, read_rows
 from hla_vit.errors import UserError
+from hla_vit.packing.labels import ORDERS, number, split_in
+from hla_vit.packing.readers.base import RAFDB_IMAGE, PackOptions, Sample, Source
+from hla_vit.packing.readers.tree import Tree
+from hla_vit.packing.tables import SEPARATORS, cell, read_rows
 
 LIST_FILE = r"list_pa[rt]+ition_label\.txt"
 

@@ -8,8 +8,8 @@ from typing import Any
 from PIL import Image, ImageDraw
 
 from hla_vit.data.index import CONTACT_SHEET_FILE, SKIPPED_FILE, Pack
-from hla_vit.data.labels import SPLITS
-from hla_vit.data.sources.base import Sample
+from hla_vit.packing.labels import SPLITS
+from hla_vit.packing.readers.base import Sample
 from hla_vit.text import spreadsheet_text
 
 # Images in train, val and test as released; None where the release has no such split.

@@ -12,11 +12,10 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
-import fsspec
-
 from hla_vit.data.images import IMAGE_SUFFIXES
-from hla_vit.data.labels import split_in
+from hla_vit.data.remote import download
 from hla_vit.errors import UserError, first_line, some
+from hla_vit.packing.labels import split_in
 from hla_vit.text import folded
 
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
@@ -26,7 +25,7 @@ TAR_ERRORS = (tarfile.TarError, EOFError, OSError, zlib.error)
 class Tree:
     def __init__(self, source: str, scratch: Path) -> None:
         self.source, self.scratch = source, scratch
-        self.root = _download(source, scratch) if "://" in source else Path(source).expanduser().absolute()
+        self.root = download(source, scratch) if "://" in source else Path(source).expanduser().absolute()
         if not self.root.exists():
             raise UserError(f"{source} does not exist. Give the folder, label file or archive of a dataset.")
         self.single_file = self.root.name if self.root.is_file() else None
@@ -172,19 +171,3 @@ def _extract(archive: Path, folder: Path) -> None:
         raise UserError(f"{archive} is unsafe and was not packed: {error}. Use another copy.") from error
     except (*TAR_ERRORS, zipfile.BadZipFile, RuntimeError) as error:
         raise _damaged(archive, error) from error
-
-
-def _download(url: str, scratch: Path) -> Path:
-    target = scratch / "download" / (posixpath.basename(url.partition("?")[0].rstrip("/")) or "source")
-    target.parent.mkdir()
-    try:
-        filesystem, path = fsspec.url_to_fs(url)
-        if filesystem.isfile(path):
-            filesystem.get_file(path, str(target))
-        else:
-            filesystem.get(path, str(target), recursive=True)
-    except Exception as error:  # Each protocol's client has errors of its own.
-        raise UserError(
-            f"Cannot fetch {url}: {first_line(error)}. Check the address and your access."
-        ) from error
-    return target

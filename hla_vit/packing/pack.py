@@ -21,17 +21,18 @@ import pyarrow.parquet as pq
 from hla_vit import hub
 from hla_vit.config import PixelFormat
 from hla_vit.cores import usable_cores
-from hla_vit.data import faces, summary
-from hla_vit.data.holdout import Holdout
+from hla_vit.data import faces
 from hla_vit.data.images import BadImage
 from hla_vit.data.index import FORMAT, INDEX_FILE, MANIFEST_FILE, Pack
-from hla_vit.data.labels import SPLITS, in_class_order
-from hla_vit.data.shards import SAMPLES_PER_SHARD, Numbered, ShardWriter, Written
-from hla_vit.data.sources import read_source
-from hla_vit.data.sources.base import PackOptions, Sample, Source
-from hla_vit.data.staging import staged
 from hla_vit.errors import UserError, some
 from hla_vit.files import sha256_of, write_json
+from hla_vit.packing import summary
+from hla_vit.packing.holdout import Holdout
+from hla_vit.packing.labels import SPLITS, in_class_order
+from hla_vit.packing.readers import read_source
+from hla_vit.packing.readers.base import PackOptions, Sample, Source
+from hla_vit.packing.shards import SAMPLES_PER_SHARD, Numbered, ShardWriter, Written
+from hla_vit.packing.staging import staged
 
 MAX_CLASSES = 1000
 OnProgress = Callable[[int, int], None]

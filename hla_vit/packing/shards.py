@@ -15,7 +15,7 @@ import pyarrow as pa
 from hla_vit.config import PixelFormat
 from hla_vit.data.faces import only_face
 from hla_vit.data.images import BadImage, to_pixels
-from hla_vit.data.sources.base import Sample
+from hla_vit.packing.readers.base import Sample
 
 SAMPLES_PER_SHARD = 1024
 INDEX_SCHEMA = pa.schema(

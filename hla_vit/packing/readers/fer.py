@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from hla_vit.data.labels import ORDERS, number, split_name
-from hla_vit.data.sources.base import PackOptions, Sample, Source, Span, Spill
-from hla_vit.data.sources.tree import Tree
-from hla_vit.data.tables import cell, read_columns, read_rows
 from hla_vit.errors import UserError
+from hla_vit.packing.labels import ORDERS, number, split_name
+from hla_vit.packing.readers.base import PackOptions, Sample, Source, Span, Spill
+from hla_vit.packing.readers.tree import Tree
+from hla_vit.packing.tables import cell, read_columns, read_rows
 
 VOTE_COLUMNS = (*ORDERS["ferplus"].values(), "unknown", "NF")
 PIXEL_FILE = r"(fer2013|icml_face_data)\.csv(\.(gz|bz2|xz|zip))?"
