@@ -9,7 +9,8 @@ from scipy.stats import binomtest
 
 from hla_vit.data.index import Pack
 from hla_vit.evaluation.metrics import classification_scores, wilson_interval
-from hla_vit.evaluation.robustness import distortions, listed_rows
+from hla_vit.evaluation.robustness import distortions
+from hla_vit.evaluation.subset import listed_rows
 from tests.helpers import cli, refusal
 
 
@@ -68,7 +69,7 @@ def test_a_subset_says_how_many_entries_matched(finished_run, tmp_path):
         "test\\fear\\drawn00001.ppm\r\n\r\ntest/anger/drawn00002.ppm 3\r\nnobody.png\r\n"
     )
     scores = json.loads(
-        cli("eval", finished_run, "--subset", listing, "--robustness", "--json", "--out", tmp_path)
+        cli("eval", finished_run, "--subset", listing, "--robustness", "--json", "--out", tmp_path / "out")
     )
     assert (scores["count"], scores["subset"]["matched"], scores["subset"]["entries"]) == (2, 2, 3)
     assert [test["count"] for test in scores["robustness"].values()] == [2] * 6

@@ -128,7 +128,16 @@ def other_pack(faces, tmp_path):
 
 def test_another_dataset_is_matched_by_class_name(finished_run, other_pack, tmp_path):
     scores = json.loads(
-        cli("eval", finished_run, "--data", other_pack, "--json", "--precision=fp32", "--out", tmp_path)
+        cli(
+            "eval",
+            finished_run,
+            "--data",
+            other_pack,
+            "--json",
+            "--precision=fp32",
+            "--out",
+            tmp_path / "out",
+        )
     )
     own = result(finished_run)["test"]
     assert scores["count"] == 10 and scores["unmatched_classes"]["only_in_data"] == ["pain"]

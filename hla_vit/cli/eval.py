@@ -1,9 +1,11 @@
 import json
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from hla_vit.cli.arguments import Parser, positive
+from hla_vit.text import printable
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -22,26 +24,32 @@ def run(arguments: Sequence[str]) -> None:
     add("--batch-size", type=positive, metavar="N")
     parser.add_precision()
     options = parser.parse_args(arguments)
+    parser.check_needs("--seed", "--robustness")
 
-    from hla_vit import hardware
+    from hla_vit import hardware, hub
     from hla_vit.data.cache import open_pack
     from hla_vit.evaluation.evaluate import evaluate
     from hla_vit.inference.predictor import Predictor
+    from hla_vit.outputs import check_apart
     from hla_vit.report import console
+    from hla_vit.report.evaluation import check_report_folder, default_folder, subject_of
     from hla_vit.report.scores import score_section, write_reports
     from hla_vit.training.run_folder import RunFolder
 
-    predictor, home = (
-        Predictor(options.run, precision=options.precision),
-        RunFolder(Path(options.run).expanduser()),
-    )
-    pack = open_pack(options.data or home.data_location())
-    name = "-".join(
-        [pack.folder.absolute().name, options.split, *([options.subset.stem] if options.subset else [])]
-    )
-    out = options.out or (home.path if os.access(home.config, os.W_OK) else Path()) / "eval" / name
-    if (out / "config.yaml").exists():
-        parser.error(f"--out {out} is a run, whose own report would be replaced")
+    predictor = Predictor(options.run, precision=options.precision)
+    home = RunFolder(Path(options.run).expanduser())
+    location = options.data or home.data_location()
+    pack = open_pack(location)
+    name = f"{pack.folder.absolute().name}-{options.split}"
+    inputs = [hub.model_folder(options.run), location, pack.folder]
+    if options.subset:
+        name += f"-{options.subset.stem}"
+        inputs.append(options.subset)
+    subject = subject_of(hub.model_record(options.run)["weights_sha256"], location)
+    in_run = os.access(home.config, os.W_OK)
+    out = options.out or default_folder((home.path if in_run else Path()) / "eval" / name, subject, in_run)
+    check_report_folder(out, options.split, subject)
+    check_apart(out, inputs)
     hardware.tune_process(predictor.device)
     scored, scores = evaluate(
         predictor.model,
@@ -52,9 +60,11 @@ def run(arguments: Sequence[str]) -> None:
         options.seed % 2**32 if options.robustness else None,
     )
     section = score_section(options.split, scores)
-    write_reports(out, f"{home.path.absolute().name} on {name}", [section], {options.split: scored})
+    write_reports(out, f"{home.path.absolute().name} on {name}", [section], {options.split: scored}, subject)
     if options.json:
         print(json.dumps(scores))
+        for note in scores["notes"]:
+            print(printable(note), file=sys.stderr)
     else:
         console.show_sections([section])
         console.say(f"The report, the mistakes and each image's prediction are in {out}")

@@ -2,6 +2,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hla_vit.cli.arguments import Parser
+from hla_vit.cli.predict import account_for
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -24,16 +25,20 @@ def run(arguments: Sequence[str]) -> None:
     images = [name for name in options.images if name not in more]
     if not images:
         parser.error("give at least one image")
-    if options.out.resolve() in [Path(name).resolve() for name in images]:
-        parser.error(f"--out {options.out} is one of the images")
 
-    from hla_vit.inference.explain import draw_figure
+    from hla_vit import hub
+    from hla_vit.inference.explain import check_figure_path, draw_figure
+    from hla_vit.inference.photos import find_photos
     from hla_vit.inference.predictor import Predictor
+    from hla_vit.outputs import check_apart
     from hla_vit.report.console import say
 
-    predictors = [
-        Predictor(name, detector=options.detector) for name in (options.run, *more, *options.compare)
-    ]
-    for failure in draw_figure(predictors, images, options.cropped, options.out):
+    runs, photos = [options.run, *more, *options.compare], find_photos(images)
+    check_apart(options.out, [*map(hub.model_folder, runs), *images, *photos.links])
+    check_figure_path(options.out)
+    predictors = [Predictor(name, detector=options.detector) for name in runs]
+    failures = draw_figure(predictors, photos.paths, options.cropped, options.out)
+    for failure in failures:
         say(f"{failure.path}: {failure.error}")
     say(f"Wrote {options.out}")
+    account_for(photos, failures)

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 
 from hla_vit.cli.arguments import Parser, positive
 from hla_vit.errors import UserError, some
-from hla_vit.text import percent, spreadsheet_text
+from hla_vit.text import percent, printable, spreadsheet_text
 
 if TYPE_CHECKING:
+    from hla_vit.inference.photos import Photos
     from hla_vit.inference.predictor import Prediction
 
 
@@ -31,23 +32,30 @@ def run(arguments: Sequence[str]) -> None:
     parser.add_precision()
     options = parser.parse_intermixed_args(arguments)
 
-    from hla_vit import hardware
-    from hla_vit.inference.annotate import annotate
-    from hla_vit.inference.predictor import NO_FACE, Predictor
+    from hla_vit import hardware, hub
+    from hla_vit.inference.annotate import annotate, annotation_paths
+    from hla_vit.inference.photos import find_photos
+    from hla_vit.inference.predictor import Predictor
+    from hla_vit.outputs import check_apart
 
+    photos, copies = find_photos(options.images), {}
+    if options.annotate:
+        inputs = [hub.model_folder(options.run), *options.images, *photos.links, options.detector]
+        check_apart(options.annotate, filter(None, inputs))
+        copies = annotation_paths(photos.paths, options.annotate)
     predictor = Predictor(options.run, precision=options.precision, detector=options.detector)
     if predictor.device.type == "cpu":
         hardware.tune_process(predictor.device)
-    unreadable = []
+    failures: list[Prediction] = []
 
     def predictions() -> Iterator["Prediction"]:
-        stream = predictor.stream(options.images, options.cropped, options.batch_size)
-        for _, group in groupby(stream, lambda prediction: prediction.index):
+        stream = predictor.stream(photos.paths, options.cropped, options.batch_size)
+        for index, group in groupby(stream, lambda prediction: prediction.index):
             found = list(group)
-            if found[0].error not in (None, NO_FACE):
-                unreadable.append(found[0].path)
-            elif options.annotate:
-                annotate(found, options.annotate)
+            if found[0].error:
+                failures.append(found[0])
+            if options.annotate and not found[0].is_unreadable:
+                annotate(found, copies[photos.paths[index]])
             yield from found
 
     if options.json:
@@ -57,6 +65,21 @@ def run(arguments: Sequence[str]) -> None:
         _print_csv(predictions(), predictor.classes)
     else:
         _print_table(predictions())
+    account_for(photos, failures)
+
+
+def account_for(photos: "Photos", failures: Sequence["Prediction"]) -> None:
+    """Says what became of the files, and fails if any was unreadable."""
+    unreadable = [f"{each.path}: {each.error}" for each in failures if each.is_unreadable]
+    if failures or photos.ignored:
+        totals = (
+            f"Of {len(photos.paths) + len(photos.ignored):,} files, {len(photos.paths) - len(failures):,} "
+            f"were done, {len(failures) - len(unreadable):,} had no face, {len(unreadable):,} could not be "
+            f"read and {len(photos.ignored):,} were ignored"
+        )
+        if photos.ignored:
+            totals += f" as text, hidden or a link to a folder already listed ({some(photos.ignored)})"
+        print(printable(f"{totals}."), file=sys.stderr)
     if unreadable:
         raise UserError(
             f"Could not read {len(unreadable):,} of the files ({some(unreadable)}). The rest were done."

@@ -9,7 +9,9 @@ from hla_vit.data.index import Split
 from hla_vit.errors import UserError, some
 from hla_vit.evaluation import robustness
 from hla_vit.evaluation.metrics import accuracy_of
+from hla_vit.evaluation.notes import matching_notes, overlap_notes, pixel_notes
 from hla_vit.evaluation.scoring import Distortion, Scored, model_labels, predict_rows
+from hla_vit.evaluation.subset import listed_rows
 from hla_vit.model.saved import TrainedModel
 
 
@@ -21,9 +23,11 @@ def evaluate(
     subset: Path | None = None,
     robustness_seed: int | None = None,
 ) -> tuple[Scored, dict[str, Any]]:
+    """Every image's prediction, and the scores. Unless the split is one that the model's own run held out,
+    the scores leave out the images that the model was trained on."""
     rows, extras = np.arange(len(split)), dict[str, Any]()
     if subset:
-        rows, extras["subset"] = robustness.listed_rows(subset, split)
+        rows, extras["subset"] = listed_rows(subset, split)
     known = rows[model_labels(model, split)[rows] >= 0]
     if not len(known):
         raise UserError(
@@ -38,11 +42,29 @@ def evaluate(
             "images_left_out": len(rows) - len(known),
         }
 
-    def score(distort: Distortion | None = None) -> Scored:
-        return Scored(model, split, known, predict_rows(model, split, known, precision, batch_size, distort))
+    def score(rows: np.ndarray, distort: Distortion | None = None) -> Scored:
+        return Scored(model, split, rows, predict_rows(model, split, rows, precision, batch_size, distort))
 
+    scored = score(known)
+    trained, sets = scored.trained, model.trained_on.sets
+    left_out = bool(trained.any() and not trained.all() and not _is_own_held_out(model, split))
+    leading = scored.only(~trained) if left_out else scored
+    overlap = {
+        "images": int(trained.sum()),
+        "of": len(known),
+        "left_out": left_out,
+        "complete": bool(sets) and all(each.is_recognisable_in(split) for each in sets),
+    }
+    extras |= {"training_overlap": overlap, "with_training_copies": accuracy_of(scored.correct)}
     if robustness_seed is not None:
-        tests = robustness.distortions(split, robustness_seed)
-        extras["robustness"] = {name: accuracy_of(score(distort).correct) for name, distort in tests.items()}
-    scored = score()
-    return scored, scored.scores() | extras
+        extras["robustness"] = {
+            name: accuracy_of(score(leading.rows, distort).correct)
+            for name, distort in robustness.distortions(split, robustness_seed).items()
+        }
+    notes = [*overlap_notes(model, split, overlap), *pixel_notes(model, split.pack), *matching_notes(extras)]
+    return scored, leading.scores() | extras | {"notes": notes}
+
+
+def _is_own_held_out(model: TrainedModel, split: Split) -> bool:
+    learned = {name for each in model.trained_on.sets[-1:] for name in each.splits}
+    return model.data_fingerprint == split.pack.fingerprint and learned.isdisjoint(split.names)

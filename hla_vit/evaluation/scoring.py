@@ -21,6 +21,9 @@ from hla_vit.evaluation.metrics import accuracy_of, classification_scores, softm
 from hla_vit.files import replacing
 from hla_vit.model.network import HlaVit
 from hla_vit.model.saved import TrainedModel
+from hla_vit.outputs import MARK
+
+_INDEX_COLUMNS = ("key", "source", "label", "copy_of_train")
 
 Distortion = Callable[[Tensor, np.ndarray], Tensor]
 """Changes a batch of network inputs, given their rows."""
@@ -87,21 +90,30 @@ class Scored:
     def correct(self) -> np.ndarray:
         return self.fused.argmax(1) == self.labels
 
+    @property
+    def trained(self) -> np.ndarray:
+        """Which of these images the model is known to have learned from."""
+        return self.model.trained_on.overlap(self.split)[self.rows]
+
+    def only(self, kept: np.ndarray) -> "Scored":
+        return Scored(self.model, self.split, self.rows[kept], self.logits[:, kept])
+
     def scores(self) -> dict[str, Any]:
-        copies = self.split.columns("copy_of_train")["copy_of_train"].to_numpy()[self.rows]
-        own_pack = self.model.data_fingerprint == self.split.pack.fingerprint
+        sets, trained = self.model.trained_on.sets, self.trained
+        knowable = trained.any() or any(each.is_recognisable_in(self.split) for each in sets[-1:])
         streams = dict(zip(self.model.network.streams, self.logits, strict=True)) | {"fused": self.fused}
         return classification_scores(self.fused, self.labels, self.model.classes) | {
             "streams": {
                 name: float((logits.argmax(1) == self.labels).mean()) for name, logits in streams.items()
             },
-            "without_training_copies": accuracy_of(self.correct[~copies]) if own_pack else None,
+            "without_training_copies": accuracy_of(self.correct[~trained]) if knowable else None,
         }
 
     def write_predictions(self, path: Path) -> None:
         classes, probabilities = self.model.classes, softmax(self.fused)
-        table = self.split.columns("key", "source", "label", "copy_of_train").take(self.rows)
+        table = self.split.columns(*_INDEX_COLUMNS).take(self.rows)
         columns = {
+            "trained_on": pa.array(self.trained),
             "predicted": pa.array(np.array(classes)[self.fused.argmax(1)]),
             "confidence": pa.array(probabilities.max(1)),
             "probabilities": pa.StructArray.from_arrays(list(probabilities.T), classes),
@@ -112,4 +124,15 @@ class Scored:
         for name, column in columns.items():
             table = table.append_column(name, column)
         with replacing(path) as partial:
-            pq.write_table(table, partial)
+            pq.write_table(table.replace_schema_metadata({"generator": MARK}), partial)
+
+
+def is_our_predictions(path: Path) -> bool:
+    """Not if the user has added to the table, which keeps its mark, or saved it again from pandas."""
+    schema = pq.read_schema(path)
+    columns = [name for name in schema.names if not name.endswith("_logits")]
+    predicted = ["predicted", "confidence", "probabilities"]
+    if not schema.metadata:  # Version 0.1.0 wrote no mark, but these very columns.
+        return columns == [*_INDEX_COLUMNS, *predicted]
+    marked = schema.metadata == {b"generator": MARK.encode()}
+    return marked and columns == [*_INDEX_COLUMNS, "trained_on", *predicted]

@@ -6,9 +6,11 @@ from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from hla_vit.errors import UserError
@@ -16,9 +18,17 @@ from hla_vit.evaluation.scoring import network_input
 from hla_vit.files import replacing
 from hla_vit.inference.predictor import Crop, Prediction, Predictor
 from hla_vit.model.network import HlaVit
+from hla_vit.outputs import MARK, check_folder, check_ours
 
 MAX_FACES = 40
-FIGURE_SUFFIXES = (".png", ".pdf", ".svg", ".jpg")
+_MARK = f"{MARK} figure of attention maps"
+_MARK_ARGUMENTS: dict[str, dict[str, Any]] = {
+    ".png": {"metadata": {"Software": _MARK}},
+    ".pdf": {"metadata": {"Creator": _MARK}},
+    ".svg": {"metadata": {"Creator": _MARK}},
+    ".jpg": {"pil_kwargs": {"comment": _MARK}},
+}
+"""How `savefig` puts our mark in each type of file."""
 
 
 def attention_maps(network: HlaVit, pixels: np.ndarray) -> tuple[Tensor, dict[str, Tensor]]:
@@ -61,6 +71,26 @@ def _names(predictors: Sequence[Predictor]) -> list[str]:
     return [(path.parent if path.name == "model" else path).name for path in paths]
 
 
+def check_figure_path(out: Path) -> None:
+    if out.suffix.lower() not in _MARK_ARGUMENTS:
+        raise UserError(f"--out must end in one of {', '.join(_MARK_ARGUMENTS)}.")
+    check_folder(out.parent)
+    check_ours([out], _is_our_figure)
+
+
+def _is_our_figure(path: Path) -> bool:
+    """The mark must be the file's own, not that of a figure of ours pasted into it."""
+    suffix = path.suffix.lower()
+    if suffix == ".pdf":
+        content = path.read_bytes()
+        return f"/Creator ({_MARK})".encode() in content and b"/Producer (Matplotlib" in content
+    if suffix == ".svg":
+        creator = ElementTree.parse(path).findtext("{*}metadata/{*}RDF/{*}Work/{*}creator/{*}Agent/{*}title")
+        return creator == _MARK
+    with Image.open(path, formats=["PNG", "JPEG"]) as image:
+        return image.info.get("Software") == _MARK or image.info.get("comment") == _MARK.encode()
+
+
 def draw_figure(
     predictors: Sequence[Predictor], images: Sequence[str], cropped: bool, out: Path
 ) -> list[Prediction]:
@@ -68,8 +98,6 @@ def draw_figure(
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    if out.suffix.lower() not in FIGURE_SUFFIXES:
-        raise UserError(f"--out must end in one of {', '.join(FIGURE_SUFFIXES)}.")
     # Each model frames a face in its own way.
     by_face = list(
         islice(
@@ -91,7 +119,8 @@ def draw_figure(
     if not rows:
         raise UserError(f"There is nothing to draw. {failed[0].path}: {failed[0].error}.")
     with rc_context({"text.parse_math": False, "font.size": 9}), warnings.catch_warnings(action="ignore"):
-        figure = Figure((1.5 * len(rows[0]), height := 1.7 * len(rows) + 0.3))
+        height = 1.7 * len(rows) + 0.3
+        figure = Figure((1.5 * len(rows[0]), height))
         # Fixed margins: matplotlib's layout engine takes longer than the small network does.
         figure.subplots_adjust(0.01, 0.25 / height, 0.99, 1 - 0.25 / height, wspace=0.05, hspace=0.18)
         for index, (axes, panels) in enumerate(
@@ -104,7 +133,8 @@ def draw_figure(
                 axis.set(xticks=[], yticks=[], xlabel=caption, title=None if index else title)
                 axis.title.set_size(9)
         with replacing(out) as partial:
-            figure.savefig(partial, format=out.suffix[1:].lower(), dpi=110)
+            suffix = out.suffix.lower()
+            figure.savefig(partial, format=suffix[1:], dpi=110, **_MARK_ARGUMENTS[suffix])
     return failed
 
 

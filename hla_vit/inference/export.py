@@ -6,14 +6,17 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import torch
 from torch import Tensor, nn
 
+from hla_vit import __version__
 from hla_vit.data.augment import prepare
 from hla_vit.errors import UserError
 from hla_vit.files import replacing
 from hla_vit.model.saved import TrainedModel
+from hla_vit.outputs import MARK, check_folder, check_ours
 
 TOLERANCE = 1e-3
 
@@ -38,10 +41,23 @@ class _Deployed(nn.Module):
         return self.network.fuse(self.network(images)).softmax(1)
 
 
+def _is_our_export(path: Path) -> bool:
+    """Tools that quantise or simplify a model keep its metadata, but name themselves as its producer."""
+    model = onnx.load_model(path, "protobuf", load_external_data=False)
+    if model.producer_name == MARK:
+        return True
+    # Version 0.1.0 left torch's name there, and wrote this metadata.
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    described = metadata.keys() >= {"classes", "framing"} and metadata.get("input", "").endswith("face crops")
+    return model.producer_name == "pytorch" and described
+
+
 def export_onnx(model: TrainedModel, path: Path) -> float:
     """Returns the largest difference from PyTorch's probabilities; a file that differs is not kept."""
     if path.suffix.lower() != ".onnx":
         raise UserError(f"{path} does not end in .onnx. Name the file to write, such as model.onnx.")
+    check_folder(path.parent)
+    check_ours([path], _is_our_export)
     pixels = _test_images(model)
     for noisy in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(noisy).setLevel(logging.ERROR)
@@ -58,6 +74,7 @@ def export_onnx(model: TrainedModel, path: Path) -> float:
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, with this machine's paths.
+    program.model.producer_name, program.model.producer_version = MARK, __version__
     size, colour = model.pixels.size, "grey" if model.pixels.grey else "RGB"
     program.model.metadata_props.update(
         classes=json.dumps(model.classes),

@@ -1,5 +1,6 @@
 """From files, folders, PIL images and arrays to a label for each face."""
 
+import mimetypes
 import os
 import warnings
 from collections.abc import Iterable, Iterator
@@ -14,9 +15,10 @@ from PIL import Image
 
 from hla_vit import hardware
 from hla_vit.data import faces
-from hla_vit.data.images import IMAGE_SUFFIXES, BadImage, normalise, open_image, to_pixels
+from hla_vit.data.images import BadImage, normalise, open_image, to_pixels
 from hla_vit.errors import UserError
 from hla_vit.evaluation.scoring import logits_of, network_input
+from hla_vit.inference.photos import find_photos
 from hla_vit.model.saved import load_model
 
 ImageInput = str | os.PathLike[str] | Image.Image | np.ndarray
@@ -36,6 +38,10 @@ class Prediction:
     probabilities: dict[str, float] | None = None
     error: str | None = None
 
+    @property
+    def is_unreadable(self) -> bool:
+        return self.error not in (None, NO_FACE)
+
 
 class Crop(NamedTuple):
     origin: Prediction
@@ -45,14 +51,7 @@ class Crop(NamedTuple):
 
 def _expand(images: ImageInput | Iterable[ImageInput]) -> Iterator[str | Image.Image | np.ndarray]:
     if isinstance(images, str | os.PathLike):
-        if not os.path.isdir(path := os.path.expanduser(images)):
-            yield path
-            return
-        files = (
-            file.relative_to(path) for file in Path(path).rglob("*") if file.suffix.lower() in IMAGE_SUFFIXES
-        )
-        visible = sorted(file for file in files if not any(part.startswith(".") for part in file.parts))
-        yield from [os.path.join(path, file) for file in visible] or [path]
+        yield from find_photos([os.fspath(images)]).paths
     elif isinstance(images, Image.Image) or (isinstance(images, np.ndarray) and not _is_batch(images)):
         yield images
     elif isinstance(images, Iterable) and not isinstance(images, bytes | torch.Tensor):
@@ -68,11 +67,20 @@ def _is_batch(array: np.ndarray) -> bool:
     return array.ndim == 4 or (array.ndim == 3 and array.shape[2] > 4 and array.shape[0] != 3)
 
 
+def _open_file(path: str) -> Image.Image:
+    if os.path.isdir(path):
+        raise BadImage("a folder without images" if os.access(path, os.R_OK) else "an unreadable folder")
+    try:
+        return open_image(path)
+    except BadImage:
+        if os.path.isfile(path) and (mimetypes.guess_type(path)[0] or "").startswith("video/"):
+            raise BadImage("a video: save its frames as images first") from None
+        raise
+
+
 def _open(image: str | Image.Image | np.ndarray) -> Image.Image:
     if isinstance(image, str):
-        if os.path.isdir(image):
-            raise BadImage("a folder without images")
-        return open_image(image)
+        return _open_file(image)
     if isinstance(image, np.ndarray):
         if image.ndim == 3 and image.shape[2] == 1:
             image = image[..., 0]
@@ -144,6 +152,10 @@ class Predictor:
             except BadImage as error:
                 yield Crop(Prediction(index, path, error=str(error)), None)
                 continue
+            if image.mode == "L" and not self.model.pixels.grey:
+                warnings.warn(  # Python shows it once.
+                    "This model was trained in colour, so it is less accurate on grey images.", stacklevel=1
+                )
             found: list[tuple[Any, Image.Image]] = [((0, 0, *image.size), image)]
             if not cropped:
                 found = [

@@ -1,5 +1,6 @@
 """Backbone weights from other people's files: every tensor, or an error."""
 
+import argparse
 import re
 from pathlib import Path
 from typing import Any
@@ -22,16 +23,38 @@ _STEM = {"conv1": "stem.0", "bn1": "stem.1", "prelu": "stem.2"} | {
 _EMBEDDING_HEAD = ("output_layer", "bn2", "fc", "features")
 
 
+class _Ignored:
+    """Stands in for a class that a checkpoint names but that holds no weights."""
+
+
+# AdaFace's .ckpt is Lightning's, which keys its callbacks by their classes and keeps the command line.
+_HARMLESS: list[Any] = [
+    (_Ignored, "pytorch_lightning.callbacks.model_checkpoint.ModelCheckpoint"),
+    argparse.Namespace,
+]
+
+
+def weights_file(name: str) -> Path:
+    """From a path or a hub id."""
+    if hub.is_hub_id(name):
+        return hub.fetch(name, "model.safetensors", _REMEDY)
+    path = Path(name).expanduser()
+    if (path / "model.safetensors").is_file():  # A downloaded repository.
+        return path / "model.safetensors"
+    if not path.is_file():
+        raise UserError(f"model.weights: {name} is not a file. {_REMEDY}{hub.hub_hint(name)}")
+    return path
+
+
 def read_weights(name: str) -> Weights:
     """The tensors of a file or a hub id, under the names that the file gives them."""
-    path = hub.fetch(name, "model.safetensors", _REMEDY) if hub.is_hub_id(name) else Path(name).expanduser()
-    if not path.is_file():
-        raise UserError(f"model.weights: {path} is not a file. {_REMEDY}")
+    path = weights_file(name)
     try:
         if path.suffix == ".safetensors":
             content: Any = load_file(path)
         else:
-            content = torch.load(path, map_location="cpu", weights_only=True)
+            with torch.serialization.safe_globals(_HARMLESS):
+                content = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # A damaged pickle fails in any way at all.
         raise UserError(
             f"{path} is damaged, or holds more than tensors and could run code ({first_line(error)[:60]}). "
@@ -81,7 +104,9 @@ def _our_name(key: str, layout: str, counts: list[int]) -> str | None:
         return None
     if stage and position >= counts[stage - 1]:
         return key
-    parts = ["bn1", "conv1", *["bn2"] * LAYOUTS[layout].middle_norm, "prelu", "conv2", "bn3"]
+    parts = ["bn1", "conv1", "bn2", "prelu", "conv2", "bn3"]
+    if not LAYOUTS[layout].middle_norm:
+        parts.remove("bn2")
     part = {f"res_layer.{index}": name for index, name in enumerate(parts)}.get(part, part)
     return f"units.{unit}.{part.replace('shortcut_layer', 'downsample')}.{tensor}"
 

@@ -1,21 +1,39 @@
 """A trained model on disk: its weights, with the class names and preprocessing that they need."""
 
 import dataclasses
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from hla_vit import hub
+from hla_vit import hub, model_record
 from hla_vit.config import ModelConfig, PixelFormat
-from hla_vit.errors import UserError
-from hla_vit.files import replacing, sha256_of, write_json
+from hla_vit.errors import UserError, some
+from hla_vit.files import read_json, replacing, sha256_of, write_json
+from hla_vit.model.ir50 import LAYOUTS
 from hla_vit.model.network import HlaVit
 from hla_vit.model.pretrained import Weights, load_exactly, read_weights
+from hla_vit.model.trained_on import (
+    TrainedOn,
+    TrainingSet,
+    is_trained_on_file,
+    read_trained_on,
+    write_trained_on,
+)
+from hla_vit.model_record import CARD_FILE, CONFIG_FILE, REMEDY, TRAINED_ON_FILE, WEIGHTS_FILE
+from hla_vit.outputs import check_ours
 
-CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
+CARD_HEADER = """---
+library_name: hla-vit
+pipeline_tag: image-classification
+license: other
+tags: [facial-expression-recognition]
+---
+
+"""
 
 
 @dataclass(frozen=True)
@@ -25,6 +43,9 @@ class TrainedModel:
     pixels: PixelFormat
     framing: dict[str, Any]
     data_fingerprint: str
+    trained_on: TrainedOn = field(default_factory=TrainedOn)
+    origin: dict[str, Any] = field(default_factory=dict)
+    """The `name`, hub `revision` and `sha256` of the weights that training started from, if any."""
 
 
 def write_tensors(path: Path, tensors: Weights, metadata: dict[str, str] | None = None) -> None:
@@ -43,35 +64,83 @@ def shareable(config: ModelConfig) -> ModelConfig:
     )
 
 
+def _preprocessing(network: HlaVit, pixels: PixelFormat) -> dict[str, Any]:
+    return dataclasses.asdict(pixels) | {"mean": [*network.backbone.mean], "std": [*network.backbone.std]}
+
+
 def save_model(folder: Path, model: TrainedModel) -> None:
     network = model.network
     write_tensors(folder / WEIGHTS_FILE, network.state_dict())
-    write_json(
-        folder / CONFIG_FILE,
-        {
-            "format": hub.MODEL_FORMAT,
-            "classes": model.classes,
-            "preprocessing": dataclasses.asdict(model.pixels)
-            | {"mean": network.backbone.mean, "std": network.backbone.std},
-            "framing": model.framing,
-            "data_fingerprint": model.data_fingerprint,
-            "model": dataclasses.asdict(shareable(network.config)),
-            "layout": network.layout,
-            "weights_sha256": sha256_of(folder / WEIGHTS_FILE),
-        },
-    )
+    write_trained_on(folder / TRAINED_ON_FILE, model.trained_on, model.origin)
+    record = {
+        "format": model_record.FORMAT,
+        "classes": model.classes,
+        "preprocessing": _preprocessing(network, model.pixels),
+        "framing": model.framing,
+        "data_fingerprint": model.data_fingerprint,
+        "model": dataclasses.asdict(shareable(network.config)),
+        "layout": network.layout,
+        "origin": model.origin,
+        "weights_sha256": sha256_of(folder / WEIGHTS_FILE),
+        "trained_on_sha256": sha256_of(folder / TRAINED_ON_FILE),
+    }
+    record = json.loads(json.dumps(record))  # The checksum is of the values as they will be read.
+    write_json(folder / CONFIG_FILE, record | {"record_sha256": model_record.checksum(record)})
+
+
+def check_model_folder(folder: Path) -> None:
+    """Refuses a folder where saving a model would replace someone else's file."""
+    check_ours([folder], Path.is_dir)
+    check_ours([folder / CONFIG_FILE], lambda path: model_record.is_record(read_json(path)))
+    check_ours([folder / WEIGHTS_FILE], _is_our_network)
+    check_ours([folder / TRAINED_ON_FILE], is_trained_on_file)
+    check_ours([folder / CARD_FILE], lambda path: path.read_text("utf-8").startswith(CARD_HEADER))
+
+
+def _is_our_network(path: Path) -> bool:
+    with safe_open(path, "pt") as file:
+        return bool({"heads.local_stream.weight", "heads.global_stream.weight"} & set(file.keys()))
+
+
+def _checked_file(name: str, filename: str, sha256: str) -> Path:
+    path = hub.model_file(name, filename)
+    if not path.is_file() or sha256_of(path) != sha256:
+        raise UserError(f"{path} is missing or does not match its checksum. {REMEDY}")
+    return path
+
+
+def load_trained_on(name: str, record: dict[str, Any]) -> TrainedOn:
+    if record["format"] > 1:
+        return read_trained_on(_checked_file(name, TRAINED_ON_FILE, record["trained_on_sha256"]))[0]
+    # Format 1 kept only its pack's fingerprint. Its card alone shows whether val was held out.
+    held_out = "held-out val split" in model_record.read_card(hub.model_folder(name))
+    own = TrainingSet(record["data_fingerprint"], ["train"] if held_out else ["train", "val"])
+    return TrainedOn((TrainingSet(), own) if record["model"]["init"] else (own,))
 
 
 def load_model(name: str | Path) -> TrainedModel:
     """From a run, a model folder or a hub id; in eval mode, on the CPU."""
-    record, weights_file = hub.model_record(str(name)), hub.model_file(str(name), WEIGHTS_FILE)
-    if not weights_file.is_file() or sha256_of(weights_file) != record["weights_sha256"]:
-        raise UserError(f"{weights_file} is missing or does not match its checksum. Copy it again.")
+    name = str(name)
+    record = hub.model_record(name)
+    weights_file = _checked_file(name, WEIGHTS_FILE, record["weights_sha256"])
+    if unknown := record["model"].keys() - {each.name for each in dataclasses.fields(ModelConfig)}:
+        raise UserError(f"{name} has settings from a newer hla-vit ({some(unknown)}). Upgrade to open it.")
+    record_file = weights_file.with_name(CONFIG_FILE)
+    if record["layout"] not in LAYOUTS:
+        raise UserError(f"{record_file} was edited: its layout is unknown. {REMEDY}")
     network = HlaVit(ModelConfig(**record["model"]), len(record["classes"]), record["layout"])
-    load_exactly(network, read_weights(str(weights_file)), weights_file)
     pixels = PixelFormat(record["preprocessing"]["size"], record["preprocessing"]["grey"])
+    if record["preprocessing"] != _preprocessing(network, pixels):
+        raise UserError(f"{record_file} was edited: its mean and std are not its backbone's. {REMEDY}")
+    load_exactly(network, read_weights(str(weights_file)), weights_file)
     return TrainedModel(
-        network.eval(), record["classes"], pixels, record["framing"], record["data_fingerprint"]
+        network.eval(),
+        record["classes"],
+        pixels,
+        record["framing"],
+        record["data_fingerprint"],
+        load_trained_on(name, record),
+        record.get("origin", {}),
     )
 
 

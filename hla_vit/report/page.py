@@ -12,7 +12,16 @@ import jinja2
 from PIL import Image
 
 from hla_vit.files import write_text
-from hla_vit.text import printable
+from hla_vit.outputs import MARK
+from hla_vit.text import printable, without_secrets
+
+_MARKED = re.compile(rf'<!doctype html>\n<html lang="en" data-generator="{MARK}" data-subject="(.*)">\n')
+# Version 0.1.0 wrote no mark, but began every page in this way.
+_UNMARKED = re.compile(
+    r'<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n<meta name="viewport" .*\n<title>.*\n'
+    r"<style>\n  body \{ font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff; "
+    r"max-width: 62rem; "
+)
 
 
 class Table(NamedTuple):
@@ -38,8 +47,8 @@ class Series(NamedTuple):
 
 
 class Chart(NamedTuple):
-    across: str
-    up: str
+    xlabel: str
+    ylabel: str
     series: Sequence[Series]
     logarithmic: bool = False
 
@@ -70,17 +79,17 @@ def _chart_url(chart: Chart) -> str:
     with rc_context(style), warnings.catch_warnings(action="ignore"):
         figure = Figure((4.8, 3.2), layout="constrained")
         axes = figure.subplots()
-        axes.set(xlabel=chart.across, ylabel=chart.up, xscale="log" if chart.logarithmic else "linear")
+        axes.set(xlabel=chart.xlabel, ylabel=chart.ylabel, xscale="log" if chart.logarithmic else "linear")
         for series in chart.series:
             if series.points:
-                look = ("-o" if len(series.points) < 30 else "-") if series.joined else "o"
-                size = 3 if series.joined else 6
+                has_markers = not series.joined or len(series.points) < 30
                 axes.plot(
                     *zip(*series.points, strict=True),
-                    look,
+                    linestyle="-" if series.joined else "none",
+                    marker="o" if has_markers else "none",
                     color=series.colour,
                     label=series.label,
-                    ms=size,
+                    markersize=3 if series.joined else 6,
                     alpha=0.85,
                 )
         if len(axes.get_xticks()) > 5 and any(
@@ -105,23 +114,41 @@ def _data_url(kind: str, content: io.BytesIO) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}"
 
 
-def write_page(path: Path, title: str, sections: Sequence[Section]) -> None:
+def page_subject(path: Path) -> str | None:
+    """The subject that `write_page` was given. None if there is no page of ours at `path`."""
+    if not path.is_file():
+        return None
+    with path.open(encoding="utf-8", errors="replace") as file:
+        head = file.read(4096)
+    if marked := _MARKED.match(head):
+        return marked[1]
+    return "" if _UNMARKED.match(head) else None
+
+
+def is_our_page(path: Path) -> bool:
+    return page_subject(path) is not None
+
+
+def write_page(path: Path, title: str, sections: Sequence[Section], subject: str = "") -> None:
+    """`subject` goes in the page's mark, to tell it from a page of ours about something else."""
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("hla_vit", "report"), autoescape=True, trim_blocks=True
+        loader=jinja2.PackageLoader("hla_vit", "report"),
+        autoescape=True,
+        trim_blocks=True,
+        finalize=lambda value: without_secrets(value) if isinstance(value, str) else value,
     )
     environment.filters |= {
         "chart_url": _chart_url,
         "picture_url": _picture_url,
         "kind": lambda part: type(part).__name__,
     }
-    write_text(
-        path, printable(environment.get_template("page.html.jinja").render(title=title, sections=sections))
-    )
+    template = environment.get_template("page.html.jinja")
+    write_text(path, printable(template.render(title=title, sections=sections, mark=MARK, subject=subject)))
 
 
 def as_markdown(title: str, sections: Sequence[Section]) -> str:
     def text(raw: str) -> str:
-        return re.sub(r"([\\`*|<>\[\]]|(?<!\w)_)", r"\\\1", raw)
+        return re.sub(r"([\\`*|<>\[\]]|(?<!\w)_)", r"\\\1", without_secrets(raw))
 
     blocks = [f"# {text(title)}"]
     for section in sections:

@@ -8,39 +8,45 @@ import numpy as np
 
 from hla_vit.data.images import from_pixels
 from hla_vit.evaluation.metrics import softmax
-from hla_vit.evaluation.scoring import Scored
-from hla_vit.report.page import Chart, Heatmap, Part, Picture, Section, Series, Table, write_page
+from hla_vit.evaluation.scoring import Scored, is_our_predictions
+from hla_vit.outputs import check_ours
+from hla_vit.report.page import Chart, Heatmap, Part, Picture, Section, Series, Table, is_our_page, write_page
 from hla_vit.text import percent, with_interval
 
+REPORT_FILE, MISTAKES_FILE = "report.html", "mistakes.html"
 _MISTAKES = 48
+_LARGEST_HEATMAP = 30
 
 
-def _caveats(scores: dict[str, Any]) -> list[str]:
-    lines = []
-    if subset := scores.get("subset"):
-        lines.append(
-            f"{subset['matched']:,} of the {subset['entries']:,} entries of {subset['file']} matched an "
-            "image."
-        )
-    if unmatched := scores.get("unmatched_classes"):
-        if names := unmatched["only_in_data"]:
-            lines.append(
-                f"The model lacks {', '.join(names)}: {unmatched['images_left_out']:,} images are left out."
-            )
-        if names := unmatched["only_in_model"]:
-            lines.append(f"The data lack {', '.join(names)}: predicting that counts as a mistake.")
-    return lines
+def _confusions(classes: Sequence[str], confusion: Sequence[Sequence[int]]) -> Part:
+    if len(classes) <= _LARGEST_HEATMAP:
+        return Heatmap("true ↓ predicted →", classes, confusion)
+    counts = np.array(confusion)
+    np.fill_diagonal(counts, 0)
+    commonest = np.argsort(-counts, axis=None, kind="stable")[:_LARGEST_HEATMAP]
+    rows = [
+        [classes[true], classes[predicted], f"{counts[true, predicted]:,}"]
+        for true, predicted in zip(*np.unravel_index(commonest, counts.shape), strict=True)
+        if counts[true, predicted]
+    ]
+    return Table(["commonest mistakes: true", "predicted", "images"], rows, left=2)
 
 
 def score_section(title: str, scores: dict[str, Any]) -> Section:
+    accuracy, counterpart = "accuracy", "without copies of training images"
+    other = scores["without_training_copies"]
+    if overlap := scores.get("training_overlap"):
+        if overlap["left_out"]:
+            accuracy, counterpart = "accuracy without trained images", "with the trained images"
+            other = scores["with_training_copies"]
+        elif overlap["images"] == overlap["of"]:
+            accuracy = "accuracy on trained images"
     overall = [
-        [f"accuracy, {scores['count']:,} images", with_interval(scores)],
+        [f"{accuracy}, {scores['count']:,} images", with_interval(scores)],
         ["mean class accuracy", percent(scores["mean_class_accuracy"])],
     ]
-    if fresh := scores["without_training_copies"]:
-        overall.append(
-            [f"without copies of training images, {fresh['count']:,} images", with_interval(fresh)]
-        )
+    if other:
+        overall.append([f"{counterpart}, {other['count']:,} images", with_interval(other)])
     if len(scores["streams"]) > 2:
         overall += [
             [f"{name} stream alone", percent(scores["streams"][name])] for name in ("local", "global")
@@ -56,10 +62,10 @@ def score_section(title: str, scores: dict[str, Any]) -> Section:
     ]
     series = [Series([(0, 0), (100, 100)], "calibrated", "#9aa3ad"), Series(reliability, "this model")]
     parts: list[Part] = [
-        *_caveats(scores),
+        *scores.get("notes", []),
         Table(["measure", "value"], overall, left=2),
         Table(["class", "images", "recall", "F1"], by_class),
-        Heatmap("true ↓ predicted →", scores["classes"], scores["confusion"]),
+        _confusions(scores["classes"], scores["confusion"]),
         Chart("confidence (%)", "accuracy (%)", series),
     ]
     return Section(title, parts)
@@ -70,7 +76,7 @@ def curves_section(records: Sequence[dict[str, Any]]) -> Section:
         points = [
             (record["step"], scale * record[name]) for record in records if record.get(name) is not None
         ]
-        return Series(points, name.replace("_", " ") * bool(points))
+        return Series(points, name.replace("_", " ") if points else "")
 
     accuracies = [series(name, 100) for name in ("val_accuracy", "val_mean_class_accuracy")]
     charts = [Chart("step", "loss", [series("loss"), series("val_loss")]), Chart("step", "%", accuracies)]
@@ -79,11 +85,11 @@ def curves_section(records: Sequence[dict[str, Any]]) -> Section:
 
 def run_section(result: dict[str, Any]) -> Section:
     data = result["data"]
+    synthetic = "The faces are synthetic cartoons, so the scores say nothing about real faces."
     return Section(
         "Run",
         [
-            "The faces are synthetic cartoons, so the scores say nothing about real faces."
-            * data["synthetic"],
+            synthetic if data["synthetic"] else "",
             f"Preset {result['preset']}, {result['parameters'] / 1e6:.2f}M parameters, {result['steps']:,} "
             f"steps on {result['world_size']} x {result['device']} in {result['precision']}. The weights "
             f"are those of step {result['selected_step']:,} ({_selection(result)}).",
@@ -99,11 +105,17 @@ def _selection(result: dict[str, Any]) -> str:
     return "the last" if metric == "last" else f"the best val {metric}"
 
 
+def check_reports(folder: Path, splits: Sequence[str]) -> None:
+    """Refuses a folder where `write_reports` would replace someone else's file."""
+    check_ours([folder / REPORT_FILE, folder / MISTAKES_FILE], is_our_page)
+    check_ours([folder / f"predictions-{name}.parquet" for name in splits], is_our_predictions)
+
+
 def write_reports(
-    folder: Path, title: str, sections: Sequence[Section], splits: Mapping[str, Scored]
+    folder: Path, title: str, sections: Sequence[Section], splits: Mapping[str, Scored], subject: str = "run"
 ) -> None:
     """report.html can be shared. The faces, which are licensed, are only in mistakes.html."""
-    write_page(folder / "report.html", title, sections)
+    write_page(folder / REPORT_FILE, title, sections, subject)
     mistakes = []
     for name, scored in splits.items():
         scored.write_predictions(folder / f"predictions-{name}.parquet")
@@ -111,7 +123,7 @@ def write_reports(
     warning = Section(
         "Terms", ["These are the dataset's own images. Share this file only as its licence allows."]
     )
-    write_page(folder / "mistakes.html", f"{title}: the most confident mistakes", [warning, *mistakes])
+    write_page(folder / MISTAKES_FILE, f"{title}: the most confident mistakes", [warning, *mistakes], subject)
 
 
 def _mistakes(scored: Scored) -> list[Part]:

@@ -1,18 +1,35 @@
 """What a config means for a given pack: the images, the number of steps, and the first weights."""
 
+from functools import cached_property
+from typing import Any
+
+import numpy as np
 import torch
 
+from hla_vit import hub
 from hla_vit.config import Config
 from hla_vit.data.index import Pack
 from hla_vit.data.order import SampleOrder
 from hla_vit.errors import UserError
+from hla_vit.files import sha256_of
 from hla_vit.model.network import HlaVit, build_pretrained
-from hla_vit.model.saved import TrainedModel, continue_from, load_model
+from hla_vit.model.pretrained import weights_file
+from hla_vit.model.saved import TrainedModel, continue_from, load_model, load_trained_on
+from hla_vit.model.trained_on import (
+    TrainedOn,
+    TrainingSet,
+    is_trained_on_file,
+    read_trained_on,
+    write_trained_on,
+)
+from hla_vit.outputs import check_ours
+
+ORIGIN_FILE = "origin.parquet"
 
 
 class Plan:
     def __init__(self, config: Config, pack: Pack) -> None:
-        train = config.train
+        self.config, train = config, config.train
         if config.eval.best_on_test and not (config.eval.test and pack.count("test")):
             raise UserError("eval.best_on_test needs eval.test and a pack with a test split. Turn it off.")
         self.images = pack.split("train", "val") if train.include_val else pack.split("train")
@@ -25,8 +42,44 @@ class Plan:
             self.select = "mean_class_accuracy" if balance else "accuracy"
 
     def model(self, network: HlaVit) -> TrainedModel:
-        pack = self.images.pack
-        return TrainedModel(network, pack.classes, pack.pixels, pack.manifest["framing"], pack.fingerprint)
+        pack, (earlier, origin) = self.images.pack, self._origin
+        # One unbalanced batch of the whole split holds exactly the images that train.subset keeps.
+        whole = SampleOrder(self.images.labels, len(self.images), 0, False, self.config.train.subset)
+        trained_on = earlier.including(self.images, np.unique(whole.rows(0)))
+        return TrainedModel(
+            network, pack.classes, pack.pixels, pack.manifest["framing"], pack.fingerprint, trained_on, origin
+        )
+
+    def remember_origin(self) -> None:
+        """Keeps what the first weights were, since they may be out of reach when the run resumes."""
+        if not self.config.model.from_scratch:
+            path = self.config.run_folder / ORIGIN_FILE
+            check_ours([path], is_trained_on_file)
+            write_trained_on(path, *self._origin)
+
+    @cached_property
+    def _origin(self) -> tuple[TrainedOn, dict[str, Any]]:
+        """What the first weights were trained on, and their name, revision and hash."""
+        model, run = self.config.model, self.config.run_folder
+        if model.from_scratch:
+            return TrainedOn(), {}
+        name = model.init or model.weights
+        origin = {"name": hub.shareable(name), "revision": None, "sha256": None}
+        if any((run / "checkpoints").glob("*.safetensors")):
+            # Resuming: the weights that go by this name today may be others than the run began with.
+            try:
+                return read_trained_on(run / ORIGIN_FILE)
+            except (OSError, ValueError):
+                return TrainedOn((TrainingSet(),) if model.init else ()), origin
+        if model.init:
+            record = hub.model_record(name)
+            revision = hub.revision(name, hub.model_file(name, "config.json"))
+            return load_trained_on(name, record), origin | {
+                "revision": revision,
+                "sha256": record["weights_sha256"],
+            }
+        path = weights_file(name)
+        return TrainedOn(), origin | {"revision": hub.revision(name, path), "sha256": sha256_of(path)}
 
 
 def first_network(config: Config, classes: list[str]) -> tuple[HlaVit, list[str]]:

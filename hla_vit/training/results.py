@@ -3,6 +3,7 @@
 import dataclasses
 import platform
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from hla_vit import __version__
@@ -10,20 +11,19 @@ from hla_vit.config import Config, recipe
 from hla_vit.data.index import Pack
 from hla_vit.evaluation.scoring import Scored
 from hla_vit.files import read_json_lines, write_json, write_text
-from hla_vit.model.saved import TrainedModel, save_model, shareable
+from hla_vit.model.saved import CARD_HEADER, TrainedModel, check_model_folder, save_model, shareable
 from hla_vit.packing.summary import against_official
 from hla_vit.report.page import as_markdown
-from hla_vit.report.scores import curves_section, model_card, run_section, score_section, write_reports
+from hla_vit.report.scores import (
+    check_reports,
+    curves_section,
+    model_card,
+    run_section,
+    score_section,
+    write_reports,
+)
 from hla_vit.training.run_folder import RunFolder
 
-_CARD_HEADER = """---
-library_name: hla-vit
-pipeline_tag: image-classification
-license: other
-tags: [facial-expression-recognition]
----
-
-"""
 _NOT_STATED_BY_THE_PAPER = (
     "seed",
     "eval.",
@@ -54,6 +54,12 @@ def deviations_from_paper(config: Config, pack: Pack, model: TrainedModel, preci
     return found
 
 
+def check_replaceable(folder: Path) -> None:
+    """Refuses a run's folder whose reports, predictions or model files hla-vit did not write."""
+    check_reports(folder, ["val", "test"])
+    check_model_folder(folder / "model")
+
+
 def write(
     run: RunFolder,
     config: Config,
@@ -62,7 +68,9 @@ def write(
     scored: dict[str, Scored],
     facts: dict[str, Any],
 ) -> dict[str, Any]:
-    libraries = ["torch", "accelerate", *["deepspeed"] * bool(config.train.zero_stage)]
+    libraries = ["torch", "accelerate"]
+    if config.train.zero_stage:
+        libraries.append("deepspeed")
     result = {name: split.scores() for name, split in scored.items()} | facts
     result["data"] = {
         "fingerprint": pack.fingerprint,
@@ -73,14 +81,17 @@ def write(
     result["versions"] = {"hla-vit": __version__, "python": platform.python_version()} | {
         name: version(name) for name in libraries
     }
+    result["origin"] = model.origin
+    check_replaceable(run.path)
     save_model(run.model, model)
-    public = shareable(config.model)
-    origin = public.init or ("random weights" if public.from_scratch else public.weights)
+    origin = model.origin.get("name", "random weights")
+    if revision := model.origin.get("revision"):
+        origin += f" at revision {revision}"
     pixels = f"{pack.pixels.size}x{pack.pixels.size} {'grey' if pack.pixels.grey else 'RGB'}"
     card = as_markdown(
         "HLA-ViT for facial expression recognition", model_card(result, pack.classes, origin, pixels)
     )
-    write_text(run.model / "README.md", _CARD_HEADER + card)
+    write_text(run.model / "README.md", CARD_HEADER + card)
     sections = [
         *(score_section(name, result[name]) for name in reversed(scored)),
         curves_section(read_json_lines(run.metrics)),
