@@ -13,7 +13,7 @@ class Diverged(UserError):
 
 
 class LostRank(UserError):
-    """Another rank died or fell silent. Running again may well succeed."""
+    """The ranks lost touch with each other. Running again may well succeed."""
 
 
 def some(items: Iterable[object], limit: int = 3) -> str:

@@ -2,7 +2,14 @@
 
 import re
 import unicodedata
-from typing import Any
+from typing import Any, NamedTuple
+
+_HOST = r"([\w.-]+|\[[\w:.%]+\])(:\d+)?"
+# pathlib turns https:// into https:/. A URL ends before a sentence's punctuation, or fsspec's next `::`.
+_URL = re.compile(
+    r"""(?P<scheme>(file|https?)?://|https?:/)(?P<rest>\S*?)(?=[.,:;'")]{0,3}\s|::\w+://|$)""", re.IGNORECASE
+)
+_PASSWORD_WITH_SPACES = re.compile(r"(?<=://)[\w.%+-]+:(?!\d+\b)[^\s/@]+( [^\s/@]+)+@(?=[^\s@]*(\s|$))")
 
 
 def percent(share: float | None) -> str:
@@ -35,5 +42,38 @@ def printable(text: str) -> str:
 
 def without_secrets(text: str) -> str:
     """Each URL in `text` without its user, password, query and fragment, any of which may be a key."""
-    text = re.sub(r"(?<=://)[^\s/]*@", "", text)
-    return re.sub(r"""(://[^\s?#]*)[?#][^\s'"]*""", r"\1", text)
+
+    def public(match: re.Match[str]) -> str:
+        if match["scheme"].lower() == "file://":
+            return match[0]
+        return match["scheme"] + split_url(match["scheme"], match["rest"]).place
+
+    return _URL.sub(public, _PASSWORD_WITH_SPACES.sub("", text))
+
+
+class UrlParts(NamedTuple):
+    credentials: str
+    place: str
+    """The host and the path."""
+    query: str
+    """With its `?`, and any fragment."""
+
+
+def split_url(scheme: str, rest: str) -> UrlParts:
+    """Splits what follows the scheme. Passwords are often pasted unescaped, with `@`, `/`, `?` or `#`."""
+    authority = re.split(r"[/?#]", rest)[0]
+    is_host = not authority or re.fullmatch(_HOST, authority)
+    # Elsewhere an @ belongs to the path, as in hf://datasets/OWNER/NAME@REVISION.
+    token_with_slash = (
+        scheme.lower().startswith("http")
+        and not re.search(r"[.\[]|^localhost\b", authority)
+        and re.match(r"[^?#@]*@[\w-]+[.:]", rest)
+    )
+    credentials = ""
+    if "@" in rest and (not is_host or token_with_slash):
+        # They end at the last @ that is not within a query's values.
+        query = re.compile(r"[?#][^@=]*=").search(rest, rest.index("@"))
+        end = rest.rindex("@", 0, query.start() if query else len(rest))
+        credentials, rest = rest[:end], rest[end + 1 :]
+    place = re.split(r"[?#]", rest)[0]
+    return UrlParts(credentials, place, rest[len(place) :])

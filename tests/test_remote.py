@@ -1,36 +1,30 @@
+"""Downloads from a real HTTP server that is slow, flaky, behind a proxy or locked."""
+
+import base64
+import shutil
 import sys
-import threading
-from collections import Counter
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+import time
+import traceback
+from urllib.parse import quote
 
 import psutil
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from hla_vit.data import cache
+from hla_vit.data import cache, remote
 from hla_vit.data.cache import open_pack
 from hla_vit.errors import UserError
-from tests.helpers import finish, flip_byte, start, train, weight_gap
-
-
-class Handler(SimpleHTTPRequestHandler):
-    def copyfile(self, source, target):
-        name = self.path.lstrip("/")
-        self.server.downloads[name] += 1
-        target.write(self.server.spoil.pop(name, bytes)(source.read()))
-
-    def log_message(self, *_):
-        pass
+from hla_vit.text import without_secrets
+from tests.file_server import serving
+from tests.helpers import cli, finish, flip_byte, free_port, refusal, start, train, weight_gap
 
 
 @pytest.fixture
-def server(data):
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=data)) as running:
-        running.downloads, running.spoil = Counter(), {}
-        running.url = f"http://127.0.0.1:{running.server_port}"
-        threading.Thread(target=running.serve_forever, daemon=True).start()
+def server(data, monkeypatch):
+    monkeypatch.setattr(remote, "RETRY_WAITS_S", (0, 0))
+    with serving(data) as running:
         yield running
-        running.shutdown()
 
 
 def test_training_from_a_url_equals_training_from_the_folder(server, finished_run, tmp_path):
@@ -71,3 +65,96 @@ def test_a_pack_on_a_network_file_system_is_copied_to_the_node(data, tmp_path, m
     copy = open_pack(str(data))
     copy.verify()
     assert copy.folder.is_relative_to(tmp_path / "cache")
+
+
+def downloaded(url, folder):
+    return remote.download(url, folder).read_bytes()
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_download_outlasts_busy_answers_and_broken_connections(server, data, tmp_path, ranges):
+    size = (data / "train-00000.tar").stat().st_size
+    server.ranges, server.faults = ranges, [503, size // 3, 502, size // 2, 429]
+    assert downloaded(f"{server.url}/train-00000.tar", tmp_path) == (data / "train-00000.tar").read_bytes()
+    assert not server.faults and (server.sent < 1.5 * size) == ranges
+
+
+def test_a_server_that_stays_busy_is_named_with_its_answer(server, tmp_path):
+    server.faults = [503] * 3
+    assert "503 Service Unavailable" in refusal("verify", server.url)
+    assert "intact" in cli("verify", server.url)
+
+
+def test_only_silence_has_a_time_limit(server, data, tmp_path, monkeypatch):
+    monkeypatch.setattr(remote, "SILENCE_TIMEOUT_S", 1)
+    server.pause_s, began = 0.15, time.monotonic()
+    assert downloaded(f"{server.url}/manifest.json", tmp_path) == (data / "manifest.json").read_bytes()
+    assert time.monotonic() - began > 1 and server.downloads["manifest.json"] == 1
+
+
+def test_the_proxy_in_the_environment_is_used(server, monkeypatch):
+    monkeypatch.setenv("http_proxy", server.url)
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    open_pack(f"http://127.0.0.1:{free_port()}").verify()  # Only the proxy can answer for this port.
+
+
+def test_a_cached_pack_opens_while_its_server_is_down(server, capsys):
+    first = open_pack(f"{server.url}?version=1")
+    server.shutdown()
+    server.server_close()
+    assert open_pack(f"{server.url}?version=1").folder == first.folder
+    assert "does not answer" in capsys.readouterr().err
+    with pytest.raises(UserError, match="Connection refused"):
+        open_pack(f"{server.url}?version=2")
+
+
+@pytest.mark.parametrize(
+    ("credentials", "query"),
+    [("me:hunter2", ""), ("hunter2", ""), ("me:hun@ter2", ""), ("me:hun/ter2", ""), ("", "?sig=hun%2Fter2")],
+)
+def test_secrets_reach_the_server_and_nothing_else(server, tmp_path, capsys, monkeypatch, credentials, query):
+    server.query = query
+    if credentials:
+        pair = credentials if ":" in credentials else f"{credentials}:"
+        server.authorization = f"Basic {base64.b64encode(pair.encode()).decode()}"
+    url = server.url.replace("//", f"//{credentials}@" if credentials else "//") + query
+    open_pack(url).verify()
+    assert remote.download(remote.file_in(url, "index.parquet"), tmp_path).name == "index.parquet"
+    assert "HLA_VIT_DATA_URL" in refusal("verify", server.url)
+    monkeypatch.setenv("HLA_VIT_DATA_URL", url)
+    assert "intact" in cli("verify", server.url)
+    shutil.rmtree(tmp_path / "download")
+    for path in tmp_path.rglob("*"):
+        assert "ter2" not in path.name and not (path.is_file() and b"ter2" in path.read_bytes())
+    server.shutdown()
+    server.server_close()
+    with pytest.raises(UserError) as error:
+        remote.download(url, tmp_path)
+    assert "ter2" not in "".join([*traceback.format_exception(error.value), *capsys.readouterr()])
+
+
+def test_a_url_with_two_readings_is_refused_and_its_escaped_form_works(server):
+    message = refusal("verify", server.url.replace("//", "//me:hun@127.0.0.1/ter2@"))
+    assert "%40" in message and "ter2" not in message
+    server.authorization = f"Basic {base64.b64encode(b'me:hun@127.0.0.1/ter2').decode()}"
+    password = quote("hun@127.0.0.1/ter2", safe="")
+    assert "intact" in cli("verify", server.url.replace("//", f"//me:{password}@"))
+
+
+@given(
+    st.sampled_from(["https://", "s3://", "zip://faces::https://"]),
+    st.text("Z9@/:?#%+'. ", max_size=8).filter(lambda text: " " not in text or not set(text) & set("@/9")),
+    st.sampled_from(["", "?sig=Z", "?to=Z@Z&sig=Z", "?next=https://Z/&sig=Z", "#Z"]),
+    st.sampled_from(["{}", "Cannot read {}: not found.", "url='{}' failed"]),
+)
+def test_no_part_of_a_password_or_query_survives(scheme, password, query, sentence):
+    url = f"{scheme}me:Z{' '.join(password.replace('://', '').split())}Z@host.org:80/pack{query}"
+    assert without_secrets(sentence.format(url)) == sentence.format(f"{scheme}host.org:80/pack")
+
+
+def test_only_secrets_are_removed():
+    for text in ("hf://datasets/me/faces@v2/pack", "https://host.org:80/@me/a@2x.zip", "file:///a#b/c@d"):
+        assert without_secrets(text) == text
+    assert without_secrets("https://TO/KEN@host.org/a") == "https://host.org/a"
+    assert without_secrets("https:/me:key@host.org/a is missing") == "https:/host.org/a is missing"

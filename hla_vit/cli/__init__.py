@@ -7,8 +7,10 @@ import os
 import signal
 import sys
 import time
+import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 
 import hla_vit
@@ -27,6 +29,7 @@ COMMANDS = {
     "export": "Write a model as ONNX",
     "templates": "Write out the launcher and SLURM files",
 }
+_RESUMING = ("train", "search", "reproduce")
 _SECONDS_FOR_THE_FIRST_RANK = 3
 
 
@@ -39,6 +42,10 @@ def _dispatch(arguments: Sequence[str]) -> None:
     command, *rest = arguments or ["--help"]
     if command in ("-h", "--help", "--version"):
         print(hla_vit.__version__ if command == "--version" else _usage())
+    elif sys.platform == "win32":
+        raise UserError(
+            "hla-vit needs Linux or macOS. On Windows, run `wsl --install`, then install hla-vit inside WSL."
+        )
     elif command in COMMANDS:
         import_module(f"hla_vit.cli.{command}").run(rest)
     else:
@@ -50,17 +57,52 @@ def _has_peers() -> bool:
     return distributed is not None and distributed.is_initialized() and distributed.get_world_size() > 1
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # So that cleanup runs.
+def _say(text: str) -> None:
+    print(printable(without_secrets(text)), file=sys.stderr, flush=True)
+
+
+def _prepare_process() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For λ, or a class's name, in an ASCII locale.
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"  # type: ignore[misc]
+    warnings.formatwarning = _format_warning
+    sys.excepthook = lambda _, error, __: _say("".join(traceback.format_exception(error)).rstrip())
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages for CPU tensors; torch reads it once.
     # torch's import makes a million lasting objects. Scanning them, then and at exit, takes a second.
     gc.set_threshold(20_000, 10, 100)
     atexit.register(gc.freeze)
+
+
+def _format_warning(message: Warning | str, *_: object, **__: object) -> str:
+    return f"warning: {without_secrets(str(message))}\n"
+
+
+@contextmanager
+def _ending_on_sigterm(command: str) -> Iterator[None]:
+    """Turns SIGTERM into an exception, so that cleanup runs, and then into a message and status 143."""
+    received = False
+
+    def on_signal(*_: object) -> None:
+        nonlocal received
+        received = True
+        sys.exit(128 + signal.SIGTERM)
+
+    signal.signal(signal.SIGTERM, on_signal)
     try:
-        _dispatch(sys.argv[1:] if arguments is None else arguments)
+        yield
+    except BaseException:  # Ray replaces an exception that passes through its compiled code.
+        if not received:
+            raise
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            _say("Stopped by SIGTERM." + (" The same command continues." if command in _RESUMING else ""))
+        sys.exit(128 + signal.SIGTERM)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    _prepare_process()
+    try:
+        with _ending_on_sigterm(arguments[0] if arguments else ""):
+            _dispatch(arguments)
     except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(128 + signal.SIGPIPE)
@@ -71,12 +113,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
         message = str(error)
         if isinstance(error, OSError) and error.filename:
             message = f"{error.filename}: {error.strerror}. Check the path and its permissions."
-        print(f"error: {printable(without_secrets(message))}", file=sys.stderr, flush=True)
+        _say(f"error: {message}")
         if _has_peers():
             # A collective may still be under way, and its thread would abort Python's shutdown.
             sys.stdout.flush()
             os._exit(1)
         sys.exit(1)
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+        _say("Interrupted.")
         sys.exit(128 + signal.SIGINT)

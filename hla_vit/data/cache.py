@@ -7,18 +7,16 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import fsspec
 import psutil
-from filelock import FileLock
 
+from hla_vit.data import remote
 from hla_vit.data.index import INDEX_FILE, MANIFEST_FILE, Pack, check_manifest, fingerprint_of, read_manifest
-from hla_vit.errors import UserError, first_line
-from hla_vit.files import replacing, sha256_of, write_json
-from hla_vit.text import without_secrets
+from hla_vit.errors import UserError
+from hla_vit.files import replacing, sha256_of, taking_turns, write_json, write_text
+from hla_vit.text import split_url, without_secrets
 
 NETWORK_FILE_SYSTEMS = (
     "nfs",
@@ -56,45 +54,50 @@ def is_on_network(path: Path) -> bool:
 
 def open_pack(location: str) -> Pack:
     if "://" in location:
-        return _cached(location, _remote_manifest(location))
+        return _open_remote(remote.with_secrets(location))
     folder = Path(location).expanduser()
-    return _cached(str(folder), read_manifest(folder)) if is_on_network(folder) else Pack(folder)
+    if is_on_network(folder):
+        return _cached(f"file://{folder.absolute()}", read_manifest(folder))
+    return Pack(folder)
 
 
-def _unreachable(location: str, name: str, error: Exception) -> UserError:
-    reason = (
-        "not found"
-        if isinstance(error, FileNotFoundError) and not error.__cause__
-        else first_line(error.__cause__ or error)
-    )
-    return UserError(
-        f"Cannot fetch {name} from {without_secrets(location)}: {reason}. Check the address and your access, "
-        "then run the same command again; files already fetched are kept."
-    )
-
-
-def _open(location: str, name: str) -> Any:
-    filesystem, root = fsspec.url_to_fs(location)
-    # A block size of 0 makes HTTP one plain request, which any server can answer.
-    streaming = {"block_size": 0} if location.startswith(("http://", "https://")) else {}
-    return filesystem.open(f"{root.rstrip('/')}/{name}", "rb", **streaming)
-
-
-def _remote_manifest(url: str) -> dict[str, Any]:
+def _open_remote(url: str) -> Pack:
+    """Asks the server which pack it holds now. If it is down, the copy made from it last time serves."""
+    public, (scheme, _, rest) = without_secrets(url), url.partition("://")
+    # A query may choose the pack, so it is part of the key, but only through a hash.
+    key = hashlib.sha256(os.fsencode(public + split_url(scheme, rest).query)).hexdigest()[:32]
+    note = cache_folder() / "urls" / key
+    copy = cache_folder() / "packs" / note.read_text() if note.is_file() else None
+    if copy and not (copy / MANIFEST_FILE).is_file():
+        copy = None
+    retry_waits_s = remote.RETRY_WAITS_S[:2] if copy else None
     try:
-        with _open(url, MANIFEST_FILE) as stream:
-            manifest = json.loads(stream.read())
-    except Exception as error:  # Each protocol's client has errors of its own.
-        raise _unreachable(url, MANIFEST_FILE, error) from error
-    check_manifest(manifest, without_secrets(url))
-    return manifest
+        content = b"".join(remote.read_blocks(remote.file_in(url, MANIFEST_FILE), retry_waits_s))
+    except remote.Unreachable:
+        if not copy:
+            raise
+        print(f"{public} does not answer, so its copy in {copy} is used.", file=sys.stderr, flush=True)
+        return _cached(url, read_manifest(copy))
+    try:
+        manifest = json.loads(content)
+    except ValueError:
+        raise UserError(
+            f"{public} answers with something other than a pack's {MANIFEST_FILE}, perhaps a login page. "
+            "Give the URL of the folder that `hla-vit pack` wrote."
+        ) from None
+    check_manifest(manifest, public)
+    pack = _cached(url, manifest)
+    write_text(note, pack.folder.name)
+    return pack
 
 
 def _cached(location: str, manifest: dict[str, Any]) -> Pack:
     folder = cache_folder() / "packs" / fingerprint_of(manifest)
-    folder.mkdir(parents=True, exist_ok=True)
     index = {"name": INDEX_FILE, "sha256": manifest["index_sha256"], "bytes": 0}
-    with FileLock(folder.with_suffix(".lock")):
+    with taking_turns(folder.with_suffix(".lock")):
+        folder.mkdir(exist_ok=True)
+        for unfinished in folder.glob(".*.partial"):  # Left by a job that was killed.
+            unfinished.unlink()
         lacking = [file for file in (index, *manifest["shards"]) if not _is_intact(folder, file)]
         if (needed := sum(file["bytes"] for file in lacking)) > (free := shutil.disk_usage(folder).free):
             raise UserError(
@@ -118,20 +121,16 @@ def _is_intact(folder: Path, file: dict[str, Any]) -> bool:
 
 
 def _fetch(location: str, folder: Path, file: dict[str, Any]) -> None:
+    url = remote.file_in(location, file["name"])
     with replacing(folder / file["name"]) as partial:
         with partial.open("wb") as copy:
             digest = hashlib.sha256()
-            for block in _blocks(location, file["name"]):
+            for block in remote.read_blocks(url):
                 digest.update(block)
                 copy.write(block)
         if digest.hexdigest() != file["sha256"]:
-            raise _unreachable(location, file["name"], ValueError("it arrived truncated or altered"))
+            raise UserError(
+                f"{without_secrets(url)} arrived truncated or altered. Run the same command again; the files "
+                "already fetched are kept. If it happens again, upload or copy that file anew."
+            )
         os.utime(partial, (time.time(), 0))
-
-
-def _blocks(location: str, name: str) -> Iterator[bytes]:
-    try:
-        with _open(location, name) as stream:
-            yield from iter(lambda: stream.read(1 << 23), b"")
-    except Exception as error:
-        raise _unreachable(location, name, error) from error
