@@ -38,7 +38,7 @@ def settings_of(changes):
 
 def config_of(data, out, **changes):
     """`train__lr=1` sets train.lr."""
-    return preset("demo", {"data": str(data), "out": str(out)} | settings_of(changes))
+    return preset("demo", {"data": data or None, "out": out or None} | settings_of(changes))
 
 
 def flags(data, out, **changes):
