@@ -36,12 +36,12 @@ def checked(name: str, value: Any, annotation: Any) -> Any:
 def _readings(value: Any) -> list[Any]:
     """What a value may mean, the most specific first."""
     readings = [os.fspath(value) if isinstance(value, os.PathLike) else value]
-    if isinstance(value, Typed):
+    if isinstance(value, str):
         readings = ["".join(value)]
         with suppress(yaml.YAMLError, ValueError):
             parsed = parse_yaml(readings[0])
             if isinstance(parsed, bool | int | float | list | dict) or value.lower() == "null":
-                readings.insert(0, parsed)
+                readings.insert(0 if isinstance(value, Typed) else 1, parsed)
     if isinstance(readings[0], list):
         readings.insert(1, tuple(readings[0]))
     if isinstance(value, str):  # One name, or several with commas, where a list of names is wanted.
