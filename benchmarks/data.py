@@ -26,7 +26,7 @@ from torchvision import transforms
 
 from benchmarks.common import HLA_VIT, measured, metrics, ranks
 from hla_vit.cores import usable_cores
-from hla_vit.data.index import Pack
+from hla_vit.data.index import Pack, sealed
 from hla_vit.data.loader import TrainingLoader
 from hla_vit.data.order import SampleOrder
 from hla_vit.files import sha256_of
@@ -121,7 +121,7 @@ def time_tenfold_index(pack, folder):
     pq.write_table(
         pa.concat_tables([pq.read_table(pack.folder / "index.parquet")] * 10), folder / "index.parquet"
     )
-    manifest = pack.manifest | {"index_sha256": sha256_of(folder / "index.parquet")}
+    manifest = sealed(pack.manifest | {"index_sha256": sha256_of(folder / "index.parquet")})
     (folder / "manifest.json").write_text(json.dumps(manifest))
     start = time.perf_counter()
     train = Pack(folder).split("train")

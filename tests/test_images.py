@@ -1,12 +1,15 @@
+import os
+import sys
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, TiffImagePlugin
 
 from hla_vit.config import PixelFormat
 from hla_vit.data.images import BadImage, open_image, to_pixels
-from tests.helpers import encoded, picture
+from tests.helpers import encoded, finish, picture, start
 
 FORMAT = PixelFormat(24, grey=False)
 COLOUR, GREY = picture(0), picture(0, mode="L")
@@ -60,3 +63,39 @@ def test_any_shape_keeps_its_brightness(width, height, grey, level):
 def test_shrinking_is_antialiased(side):
     stripes = Image.fromarray(np.tile(np.array([0, 255], np.uint8), (side, side // 2)))
     assert np.abs(to_pixels(open_image(encoded(stripes)), FORMAT) - 127.5).max() < 20
+
+
+@pytest.mark.parametrize("kind", ["GIF", "TIFF", "WEBP", "PNG"])
+def test_one_of_several_frames_is_never_used(tmp_path, kind):
+    COLOUR.save(tmp_path / "clip", kind, save_all=True, append_images=[picture(1)])
+    with pytest.raises(BadImage, match="several frames"):
+        open_image(tmp_path / "clip")
+
+
+def test_a_cameras_preview_is_not_a_second_frame(tmp_path):
+    preview = picture(1, (8, 8))
+    COLOUR.save(tmp_path / "a.jpg", "MPO", save_all=True, append_images=[preview])
+    assert open_image(tmp_path / "a.jpg").size == COLOUR.size
+    with TiffImagePlugin.AppendingTiffWriter(tmp_path / "a.tif", new=True) as pages:
+        for page, subfile_type in (preview, 1), (COLOUR, 0):
+            page.save(pages, "TIFF", tiffinfo={254: subfile_type})
+            pages.newFrame()
+    assert np.array_equal(open_image(tmp_path / "a.tif"), COLOUR)
+
+
+def test_a_pipe_is_refused_without_waiting(tmp_path):
+    os.mkfifo(tmp_path / "pipe.png")
+    with pytest.raises(BadImage, match="regular file"):
+        open_image(tmp_path / "pipe.png")
+
+
+def test_running_out_of_memory_is_not_blamed_on_the_image(tmp_path):
+    Image.new("1", (8000, 8000)).save(tmp_path / "large.png")
+    program = (
+        "import psutil, resource, sys\n"
+        "from hla_vit.data.images import open_image\n"
+        "resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 30_000_000, -1))\n"
+        "open_image(sys.argv[1])"
+    )
+    output = finish(start(sys.executable, "-c", program, tmp_path / "large.png"), code=1)
+    assert "UserError: Ran out of memory" in output and "BadImage" not in output

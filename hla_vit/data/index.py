@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import math
 import os
 import re
 import zlib
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -21,7 +23,7 @@ from hla_vit.data.images import from_pixels
 from hla_vit.errors import UserError, some
 from hla_vit.files import read_json, sha256_of
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST_FILE, INDEX_FILE = "manifest.json", "index.parquet"
 SKIPPED_FILE, CONTACT_SHEET_FILE = "skipped.csv", "contact-sheet.png"
 SHARD_FILE = re.compile(r"(train|val|test)-\d+\.tar")
@@ -29,16 +31,66 @@ PACK_FILE = re.compile(
     "|".join([SHARD_FILE.pattern, MANIFEST_FILE, INDEX_FILE, SKIPPED_FILE, CONTACT_SHEET_FILE])
 )
 _REMEDY = "Copy the pack again, or rebuild it with `hla-vit pack --overwrite`."
-_MANIFEST_KEYS = {"format", "dataset", "classes", "counts", "pixels", "index_sha256", "shards"}
+_KEYS_OF_EVERY_FORMAT = {
+    "format": int,
+    "dataset": str,
+    "classes": list,
+    "counts": dict,
+    "label_rule": str,
+    "vote_columns": list,
+    "balance": bool,
+    "pixels": dict,
+    "framing": dict,
+    "carved": dict | None,
+    "skipped": int,
+    "copies_of_train": dict,
+    "notes": list,
+    "index_sha256": str,
+    "shards": list,
+}
+_TAR_BLOCK = 512
+
+
+def is_manifest(value: Any) -> bool:
+    """Whether this JSON is a pack's manifest, even one that has lost some keys."""
+    return isinstance(value, dict) and 3 * len(value.keys() & _KEYS_OF_EVERY_FORMAT) > 2 * len(
+        _KEYS_OF_EVERY_FORMAT
+    )
+
+
+def sealed(manifest: dict[str, Any]) -> dict[str, Any]:
+    """The manifest with a checksum of all its other keys, by which an edit is noticed."""
+    content = {key: value for key, value in manifest.items() if key != "sha256"}
+    return content | {"sha256": hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()}
+
+
+def netpbm_header(pixels: PixelFormat) -> bytes:
+    """What precedes the raw pixels in a shard's PGM or PPM member."""
+    return f"{'P5' if pixels.grey else 'P6'}\n{pixels.size} {pixels.size}\n255\n".encode()
+
+
+def _altered(origin: object, what: str) -> UserError:
+    return UserError(f"The {MANIFEST_FILE} of {origin} is altered: {what}. {_REMEDY}")
 
 
 def check_manifest(manifest: Any, origin: object) -> None:
-    if not isinstance(manifest, dict) or not manifest.keys() >= _MANIFEST_KEYS:
+    if not is_manifest(manifest):
         raise UserError(
             f"{origin} is not an hla-vit pack: its manifest is another's. Run `hla-vit pack` on it."
         )
-    if manifest["format"] > FORMAT:
+    if isinstance(manifest.get("format"), int) and manifest["format"] > FORMAT:
         raise UserError(f"{origin} was packed by a newer hla-vit. Upgrade to open it.")
+    for key, kind in _KEYS_OF_EVERY_FORMAT.items():
+        if key not in manifest or not isinstance(manifest[key], kind):  # type: ignore[arg-type]
+            raise _altered(origin, f"'{key}' is missing or of another type")
+    if (manifest["format"] != 1 or "sha256" in manifest) and manifest != sealed(manifest):
+        raise _altered(origin, "its checksum differs")
+    for shard in manifest["shards"]:
+        types = {key: type(value) for key, value in shard.items()} if isinstance(shard, dict) else None
+        if types != {"name": str, "count": int, "bytes": int, "sha256": str}:
+            raise _altered(origin, "an entry of 'shards' is incomplete")
+    if {key: type(value) for key, value in manifest["pixels"].items()} != {"size": int, "grey": bool}:
+        raise _altered(origin, "'pixels' is incomplete")
     if strange := [shard["name"] for shard in manifest["shards"] if not SHARD_FILE.fullmatch(shard["name"])]:
         raise UserError(
             f"The manifest of {origin} names files that are no shards ({some(strange)}). {_REMEDY}"
@@ -57,7 +109,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             f"{folder} does not exist. Check the path, or make a pack with `hla-vit pack SOURCE OUT`."
         )
     if not (folder / MANIFEST_FILE).is_file():
-        if folder.is_dir() and any(map(PACK_FILE.fullmatch, os.listdir(folder))):
+        if (folder / INDEX_FILE).is_file() and any(map(SHARD_FILE.fullmatch, os.listdir(folder))):
             raise UserError(f"{folder} is a half-written pack: it has no {MANIFEST_FILE}. {_REMEDY}")
         raise UserError(f"{folder} is not a pack. Make one with `hla-vit pack {folder} OUT`.")
     manifest = read_json(folder / MANIFEST_FILE)
@@ -82,12 +134,65 @@ class Pack:
                 )
         if not (folder / INDEX_FILE).is_file() or sha256_of(folder / INDEX_FILE) != manifest["index_sha256"]:
             raise UserError(f"{folder / INDEX_FILE} is missing or altered. {_REMEDY}")
+        if manifest["format"] == 1 and (key := self._contradicted_key()):
+            raise _altered(folder, f"'{key}' does not agree with the index and shards")
+
+    def index(self, columns: list[str] | None = None, filters: Any = None) -> pa.Table:
+        with (self.folder / INDEX_FILE).open("rb") as file:  # Arrow takes only UTF-8 paths.
+            return pq.read_table(file, columns=columns, filters=filters)
+
+    def _contradicted_key(self) -> str | None:
+        """Format 1 has no checksum of its manifest, so it is compared with what the other files show."""
+        manifest, index = self.manifest, self.index()
+
+        def tally(rows: pa.Table, *columns: str) -> Counter[tuple[str, ...]]:
+            groups = rows.group_by(list(columns)).aggregate([("key", "count")]).to_pylist()
+            return Counter({tuple(row[name] for name in columns): row["key_count"] for row in groups})
+
+        counts, copies = tally(index, "split", "label"), tally(index.filter(index["copy_of_train"]), "split")
+        header, stored_classes = netpbm_header(self.pixels), {}
+        labels = pc.unique(index["label"])
+        for row in index.take(pc.index_in(labels, index["label"])).to_pylist():
+            if (shard := str(self.folder / row["shard"])) not in self.shard_paths:
+                return "shards"
+            with open(shard, "rb") as file:
+                file.seek(row["offset"] - len(header))
+                if file.read(len(header)) != header:
+                    return "pixels"
+                end = row["offset"] + math.prod(self.pixels.shape)
+                file.seek(end + -end % _TAR_BLOCK + _TAR_BLOCK)  # The content of the next member, KEY.cls.
+                stored_classes[row["label"]] = file.read(8).rstrip(b"\0")
+        classes = sorted(stored_classes, key=lambda name: stored_classes[name].rjust(8))
+        carved, framing = (
+            manifest["carved"],
+            set(manifest["framing"]) - {"centre_x", "centre_y", "face_height"},
+        )
+        agrees = {
+            "format": "original" not in index.column_names,
+            "classes": self.classes == classes,
+            "counts": manifest["counts"]
+            == {split: {name: counts[split, name] for name in classes} for split in ("train", "val", "test")},
+            "copies_of_train": manifest["copies_of_train"]
+            == {split: copies[split,] for split in ("val", "test")},
+            "shards": [((shard["name"],), shard["count"]) for shard in manifest["shards"]]
+            == sorted(tally(index, "shard").items()),
+            "vote_columns": len(manifest["vote_columns"]) == len(index["votes"][0].as_py() or ()),
+            "balance": manifest["balance"] == (manifest["dataset"] == "affectnet"),
+            "carved": not carved or carved.keys() == {"splits", "seed"},
+            "framing": framing == {"origin"} and len(manifest["framing"]) in (1, 4),
+        }
+        return next((key for key, holds in agrees.items() if not holds), None)
 
     def count(self, split: str) -> int:
         return sum(self.manifest["counts"][split].values())
 
     def split(self, *names: str) -> "Split":
         """The images of one split, or of several together."""
+        if "train" in names and not any(map(self.count, names)):
+            raise UserError(
+                f"{self.folder} has no train split, so it is only for scoring. To train on its images, "
+                "pack them again with --resplit."
+            )
         if not any(map(self.count, names)):
             raise UserError(f"{self.folder} has no {names[0]} split. Choose another with --split.")
         return Split(self, names)
@@ -97,10 +202,6 @@ class Pack:
         for path, shard in zip(self.shard_paths, self.manifest["shards"], strict=True):
             if sha256_of(Path(path)) != shard["sha256"]:
                 raise UserError(f"The shard {path} is altered: its checksum differs. {_REMEDY}")
-        for name, counts in self.manifest["counts"].items():
-            found = np.bincount(Split(self, (name,)).labels, minlength=len(self.classes))
-            if dict(zip(self.classes, found.tolist(), strict=True)) != counts:
-                raise UserError(f"The {name} counts in {self.folder / MANIFEST_FILE} are altered. {_REMEDY}")
 
 
 @dataclass(frozen=True)
@@ -114,9 +215,7 @@ class Split:
         return len(self.labels)
 
     def columns(self, *names: str) -> pa.Table:
-        return pq.read_table(
-            self.pack.folder / INDEX_FILE, columns=list(names), filters=[("split", "in", self.names)]
-        )
+        return self.pack.index(list(names), [("split", "in", self.names)])
 
     def _positions(self, column: str, values: list[str]) -> np.ndarray:
         positions = pc.index_in(self.columns(column)[column], pa.array(values))
@@ -130,8 +229,14 @@ class Split:
 
     @cached_property
     def hashes(self) -> dict[str, np.ndarray]:
-        """Numbers that only copies of an image share, by kind. `picture` is of its stored pixels."""
-        return {"picture": self.columns("picture")["picture"].to_numpy()}
+        """Numbers that only copies of an image share, by kind.
+
+        `picture` is of its stored pixels. `original`, which format 1 lacks, is of the face in grey before
+        resizing, so it is the same in packs of any size, grey or colour.
+        """
+        kinds = ("picture",) if self.pack.manifest["format"] == 1 else ("picture", "original")
+        columns = self.columns(*kinds)
+        return {kind: columns[kind].to_numpy() for kind in kinds}
 
     @cached_property
     def _places(self) -> np.ndarray:
@@ -144,7 +249,10 @@ class Split:
         if not (voted := self.pack.manifest["vote_columns"]):
             return None
         votes = pc.list_flatten(self.columns("votes")["votes"]).to_numpy().reshape(len(self), -1)
-        votes = votes[:, [voted.index(name) for name in self.pack.classes]].astype(np.float32)
+        # Merged classes have several columns of one name.
+        votes = votes.astype(np.float32) @ np.equal.outer(voted, self.pack.classes).astype(np.float32)
+        unvoted = np.flatnonzero(votes.sum(1) == 0)
+        votes[unvoted, self.labels[unvoted]] = 1
         return votes / votes.sum(1, keepdims=True)
 
     def sample(self, count: int, label: int | None = None) -> list[Image.Image]:

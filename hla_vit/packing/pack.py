@@ -23,7 +23,7 @@ from hla_vit.config import PixelFormat
 from hla_vit.cores import usable_cores
 from hla_vit.data import faces
 from hla_vit.data.images import BadImage
-from hla_vit.data.index import FORMAT, INDEX_FILE, MANIFEST_FILE, Pack
+from hla_vit.data.index import FORMAT, INDEX_FILE, MANIFEST_FILE, Pack, sealed
 from hla_vit.errors import UserError, some
 from hla_vit.files import sha256_of, write_json
 from hla_vit.packing import summary
@@ -118,10 +118,12 @@ def write_pack(source: Source, folder: Path, options: PackOptions, on_progress: 
             (shard.record for shard in job.shards if shard.rows), key=lambda record: record["name"]
         ),
     }
-    write_json(folder / MANIFEST_FILE, manifest)
+    write_json(folder / MANIFEST_FILE, sealed(manifest))
     packed = Pack(folder)
     if framing := _framing(packed, detector):
-        write_json(folder / MANIFEST_FILE, manifest | {"framing": manifest["framing"] | framing._asdict()})
+        write_json(
+            folder / MANIFEST_FILE, sealed(manifest | {"framing": manifest["framing"] | framing._asdict()})
+        )
     summary.write_contact_sheet(packed)
 
 

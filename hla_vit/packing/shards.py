@@ -28,6 +28,7 @@ INDEX_SCHEMA = pa.schema(
         "offset": pa.int64(),
         "checksum": pa.uint32(),
         "picture": pa.int64(),
+        "original": pa.int64(),
         "votes": pa.list_(pa.uint8()),
     }
 )
@@ -52,11 +53,12 @@ class ShardWriter:
     pixels: PixelFormat
     detector: Path | None
 
-    def _decode(self, sample: Sample) -> tuple[bytes, int]:
-        """The stored pixels, and a number that only copies of the same picture share."""
-        image = only_face(sample.open(), self.detector) if self.detector else sample.open()
+    def _decode(self, sample: Sample) -> tuple[bytes, int, int]:
+        """The stored pixels, their hash, and the hash of the original."""
+        whole = sample.open()
+        image = only_face(whole, self.detector) if self.detector else whole
         pixels = to_pixels(image, self.pixels).tobytes()
-        return pixels, int.from_bytes(hashlib.sha1(pixels, usedforsecurity=False).digest()[:8], signed=True)
+        return pixels, hash_of(pixels), hash_of(b"%d " % whole.width + whole.convert("L").tobytes())
 
     def picture(self, sample: Sample) -> int | None:
         try:
@@ -71,7 +73,7 @@ class ShardWriter:
         tar = io.BytesIO()
         for position, sample in samples:
             try:
-                pixels, picture = self._decode(sample)
+                pixels, picture, original = self._decode(sample)
             except BadImage as error:
                 skipped[position] = str(error)
                 continue
@@ -86,7 +88,18 @@ class ShardWriter:
             offset = _append(tar, f"{key}.{suffix}", header + pixels) + len(header)
             _append(tar, f"{key}.cls", str(self.classes.index(sample.label)).encode())
             _append(tar, f"{key}.json", json.dumps(facts).encode())
-            row = (key, split, sample.label, source, name, offset, zlib.crc32(pixels), picture, sample.votes)
+            row = (
+                key,
+                split,
+                sample.label,
+                source,
+                name,
+                offset,
+                zlib.crc32(pixels),
+                picture,
+                original,
+                sample.votes,
+            )
             rows.append(dict(zip(INDEX_SCHEMA.names, row, strict=True)))
         tar.write(bytes(2 * tarfile.BLOCKSIZE))
         content = tar.getbuffer()
@@ -99,6 +112,10 @@ class ShardWriter:
             "sha256": hashlib.sha256(content).hexdigest(),
         }
         return Written(pa.Table.from_pylist(rows, INDEX_SCHEMA), record, skipped, withheld)
+
+
+def hash_of(content: bytes) -> int:
+    return int.from_bytes(hashlib.sha1(content, usedforsecurity=False).digest()[:8], signed=True)
 
 
 def _append(tar: io.BytesIO, name: str, content: bytes) -> int:
