@@ -20,7 +20,7 @@ from hla_vit.model.saved import load_model
 from hla_vit.text import with_interval
 
 RECIPE = [LIGHT, "--train.epochs=20", "--train.batch_size=35", "--eval.every=50", "--eval.test=false"]
-RATES = (3e-4, 3e-3)
+LEARNING_RATES = (3e-4, 3e-3)
 
 
 def new_pack(fer2013, scratch):
@@ -41,14 +41,13 @@ def new_pack(fer2013, scratch):
 def main(trained, fer2013, scratch):
     pack = new_pack(Pack(Path(fer2013)), scratch)
     for name, start in ("ImageNet", []), ("FERPlus", ["--model.init", trained]):
-        runs = {scratch / f"{name}-{rate}": rate for rate in RATES}
-        for out, rate in runs.items():
-            run(*HLA_VIT, "train", "--data", pack.folder, "--out", out, *RECIPE, f"--train.lr={rate}", *start)
+        runs = {scratch / f"{name}-{lr}": lr for lr in LEARNING_RATES}
+        for out, lr in runs.items():
+            run(*HLA_VIT, "train", "--data", pack.folder, "--out", out, *RECIPE, f"--train.lr={lr}", *start)
         best = max(runs, key=lambda out: read_json(out / "result.json")["val"]["accuracy"])
         scores = evaluate(load_model(best), pack.split("test"), "fp32", 64)[1]
-        print(
-            f"from {name}, at rate {runs[best]}: {with_interval(scores)} on {scores['count']:,} test images"
-        )
+        accuracy = f"{with_interval(scores)} on {scores['count']:,} test images"
+        print(f"from {name}, at learning rate {runs[best]}: {accuracy}")
 
 
 if __name__ == "__main__":

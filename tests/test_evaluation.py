@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from scipy.stats import binomtest
 
 from hla_vit.data.index import Pack
+from hla_vit.errors import UserError
 from hla_vit.evaluation.metrics import classification_scores, wilson_interval
 from hla_vit.evaluation.robustness import distortions
 from hla_vit.evaluation.subset import listed_rows
@@ -62,6 +63,31 @@ def test_the_fields_real_lists_match_by_stem(shared, tmp_path):
     }.items():
         rows, report = listed_rows(lists / file, split)
         assert (len(rows), report["matched"]) == (count, report["entries"]), file
+
+
+def test_an_entry_names_one_image_or_none(tmp_path):
+    for index, file in enumerate(
+        f"{split}/{label}/{name}.pgm"
+        for split in ("train", "val", "test")
+        for label in ("happy", "sad")
+        for name in ("000", f"only {split} {label}")
+    ):
+        (tmp_path / "source" / file).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "source" / file).write_bytes(b"P5 2 2 255\n" + (9973**2 * index).to_bytes(4))
+    cli("pack", tmp_path / "source", tmp_path / "pack")
+    split, listing = Pack(tmp_path / "pack").split("test"), tmp_path / "list.txt"
+
+    def named(*entries):
+        listing.write_text("\n".join(entries))
+        return split.columns("source")["source"].take(listed_rows(listing, split)[0]).to_pylist()
+
+    for entry in ("happy/000.pgm", "Happy\\000.PNG 3", "/data/test/happy/000.pgm", '"./happy/000.pgm",happy'):
+        assert named(entry) == ["test/happy/000.pgm"]
+    strangers = ("train/sad/000.pgm", "fear/000.pgm", "happy/only test sad.pgm", "only val sad.pgm")
+    assert named("3/only test happy.pgm 1 0", *strangers) == ["test/happy/only test happy.pgm"]
+    with pytest.raises(UserError, match="fits 2 images") as refused:
+        named("000.pgm")
+    assert "test/sad/000.pgm" in str(refused.value) and named("test/sad/000.pgm") == ["test/sad/000.pgm"]
 
 
 def test_a_subset_says_how_many_entries_matched(finished_run, tmp_path):

@@ -6,7 +6,9 @@ import shutil
 import subprocess
 import sys
 
+import cv2
 import numpy as np
+import onnx
 import onnxruntime
 import pyarrow.parquet as pq
 import pytest
@@ -44,12 +46,24 @@ def test_predict_eval_and_onnx_agree_at_any_batch_size(faces, tmp_path, stored, 
     for batch in (1, 13):
         lines = predicted(run, *(source / row["source"] for row in rows), "--cropped", "--batch-size", batch)
         assert np.abs([list(line["probabilities"].values()) for line in lines] - expected).max() < 1e-4
+    # As the first release marked its files, which we may replace too.
+    earlier = onnx.helper.make_model(onnx.GraphProto(), producer_name="pytorch" if grey else "hla-vit")
+    onnx.helper.set_model_props(earlier, {"classes": "[]", "input": "RGB face crops", "framing": "{}"})
+    onnx.save(earlier, tmp_path / "model.onnx")
     cli("export", run, tmp_path / "model.onnx")
+    exported = onnx.load(tmp_path / "model.onnx")
+    assert exported.producer_name == "hla-vit"
+    assert [node.op_type for node in exported.graph.node if "pixels" in node.input] == ["Cast"]
+    # OpenCV 4 cannot parse these, or gets them wrong.
+    assert not {"Shape", "Expand", "Einsum", "ReduceMean"} & {node.op_type for node in exported.graph.node}
+    opencv = cv2.dnn.readNetFromONNX(str(tmp_path / "model.onnx"))
     session, test = (
         onnxruntime.InferenceSession(tmp_path / "model.onnx"),
         Pack(tmp_path / "pack").split("test"),
     )
     for batch in (1, 35):
+        opencv.setInput(test.read(np.arange(batch)))
+        assert np.abs(opencv.forward() - expected[:batch]).max() < 1e-4
         assert (
             np.abs(session.run(None, {"pixels": test.read(np.arange(batch))})[0] - expected[:batch]).max()
             < 1e-4

@@ -1,6 +1,10 @@
 import json
 import os
 import re
+import signal
+import socket
+import sys
+import types
 import zlib
 
 import numpy as np
@@ -8,9 +12,13 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from hla_vit import hub
 from hla_vit.config import ModelConfig
 from hla_vit.errors import UserError
+from hla_vit.files import read_json, sha256_of
 from hla_vit.model.network import build_pretrained
+from hla_vit.model.pretrained import read_weights
+from tests.helpers import finish, flags, start, train
 
 INPUT = torch.tensor(np.random.RandomState(0).uniform(-1, 1, (1, 3, 112, 112)), dtype=torch.float32)
 
@@ -123,3 +131,54 @@ def test_timm_backbone_equals_timms_own_stage_and_refuses_another_network(tmp_pa
     save_file(timm.create_model("resnet34").state_dict(), tmp_path / "34.safetensors")
     with pytest.raises(UserError, match="unexpected"):
         load(tmp_path / "34.safetensors", backbone="resnet18")
+
+
+def test_a_lightning_checkpoint_opens_without_lightning(tmp_path, monkeypatch):
+    name = "pytorch_lightning.callbacks.model_checkpoint"
+    callback = type("ModelCheckpoint", (), {"__module__": name})
+    with monkeypatch.context() as patch:
+        for module in ("pytorch_lightning", "pytorch_lightning.callbacks", name):
+            patch.setitem(sys.modules, module, types.SimpleNamespace(ModelCheckpoint=callback))
+        content = {"state_dict": {"a": torch.ones(2)}, "callbacks": {callback: {"monitor": "val_acc"}}}
+        torch.save(content, tmp_path / "adaface.ckpt")
+    assert read_weights(str(tmp_path / "adaface.ckpt"))["a"].tolist() == [1, 1]
+
+
+def test_hub_weights_are_recorded_also_beside_a_folder_of_their_owners_name(data, tmp_path, monkeypatch):
+    import timm
+
+    repository = tmp_path / "hub/models--lab--net"
+    (file := repository / "snapshots/abc123/model.safetensors").parent.mkdir(parents=True)
+    save_file(timm.create_model("test_resnet").state_dict(), file)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("abc123")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.chdir(tmp_path)
+    for owner in ("timm", "lab"):
+        os.mkdir(owner)
+    assert hub.is_hub_id("timm/resnet18.a1_in1k") and not hub.is_hub_id("lab/typo")
+    train(data, "run", model__backbone="test_resnet", model__weights="lab/net", train__max_steps=1)
+    origin = {"name": "lab/net", "revision": "abc123", "sha256": sha256_of(file)}
+    assert read_json(tmp_path / "run/model/config.json")["origin"] == origin
+    assert "lab/net at revision abc123" in (tmp_path / "run/model/README.md").read_text()
+
+
+def test_ctrl_c_ends_a_download_of_weights(data, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent_hub:
+        silent_hub.settimeout(120)
+        environment = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{silent_hub.getsockname()[1]}",
+            "HF_HOME": str(tmp_path / "hub"),
+            "HF_HUB_OFFLINE": "0",
+            "no_proxy": "127.0.0.1",
+        }
+        process = start(
+            *(sys.executable, "-m", "hla_vit", "train"),
+            *flags(data, tmp_path / "run", model__weights="lab/net"),
+            env=environment,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        )
+        with silent_hub.accept()[0]:
+            process.send_signal(signal.SIGINT)
+            said = finish(process, 128 + signal.SIGINT)
+    assert "Interrupted." in said and "Traceback" not in said

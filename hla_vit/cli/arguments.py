@@ -26,8 +26,8 @@ def _not_empty(convert: Callable[[str], Any]) -> Callable[[str], Any]:
 class _Store(argparse.Action):
     """Takes a value once. argparse's own action lets a second one replace the first without a word."""
 
-    def __init__(self, *arguments: Any, type: Any = str, **options: Any) -> None:
-        super().__init__(*arguments, type=_not_empty(type), **options)
+    def __init__(self, type: Any = str, **options: Any) -> None:
+        super().__init__(type=_not_empty(type), **options)
 
     def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
         if flag and self in parser.given:
@@ -37,8 +37,8 @@ class _Store(argparse.Action):
 
 
 class _StoreTrue(_Store):
-    def __init__(self, *arguments: Any, default: Any = False, **options: Any) -> None:
-        super().__init__(*arguments, nargs=0, const=True, default=default, **options)
+    def __init__(self, default: Any = False, **options: Any) -> None:
+        super().__init__(nargs=0, const=True, default=default, **options)
 
 
 class _Append(_Store):

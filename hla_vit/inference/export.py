@@ -1,5 +1,6 @@
 """A model as one ONNX file, with its normalisation, fusion and class names inside."""
 
+import copy
 import json
 import logging
 import warnings
@@ -15,6 +16,8 @@ from hla_vit import __version__
 from hla_vit.data.augment import prepare
 from hla_vit.errors import UserError
 from hla_vit.files import replacing
+from hla_vit.inference.portable import OPSET, TRANSLATIONS, make_portable
+from hla_vit.model.encoder import Block
 from hla_vit.model.saved import TrainedModel
 from hla_vit.outputs import MARK, check_folder, check_ours
 
@@ -22,23 +25,36 @@ TOLERANCE = 1e-3
 
 
 class _Deployed(nn.Module):
+    """The model in the operations that OpenCV's and TensorRT's importers take."""
+
     resizing: Tensor
+    mirroring: Tensor
 
     def __init__(self, model: TrainedModel) -> None:
         super().__init__()
-        self.network = model.network
+        self.network = copy.deepcopy(model.network)
+        for block in self.network.modules():
+            if isinstance(block, Block):
+                block.last = False  # Its shortcut needs Einsum, which OpenCV 4.8 lacks.
         # Resizing is linear. As a matrix it is exact in runtimes whose own filters differ from torch's.
-        side = model.pixels.size
+        side, size = model.pixels.size, model.network.config.image_size
         rows = (255 * torch.eye(side, dtype=torch.uint8))[:, :, None, None].expand(-1, -1, side, 1)
-        self.register_buffer(
-            "resizing", prepare(rows, model.network.config.image_size)[:, 0, :, 0].contiguous()
-        )
+        self.register_buffer("resizing", prepare(rows, size)[:, 0, :, 0].contiguous())
+        self.register_buffer("mirroring", torch.eye(size).flip(1))
 
     def forward(self, pixels: Tensor) -> Tensor:
-        images = pixels.permute(0, 3, 1, 2).float() / 255
-        if len(self.resizing) != self.network.config.image_size:
-            images = self.resizing.T @ images @ self.resizing
-        return self.network.fuse(self.network(images)).softmax(1)
+        network = self.network
+        images = pixels.float().permute(0, 3, 1, 2) / 255  # TensorRT takes uint8 only into a Cast.
+        if len(self.resizing) != network.config.image_size:
+            images = (images.mT @ self.resizing).mT @ self.resizing
+        if images.shape[1] == 1:
+            images = torch.cat([images] * 3, 1)
+        if not network.config.flip_average:
+            return network.fuse(network.one_view(images)).softmax(1)
+        # Each image is followed by its mirror image.
+        views = torch.cat([images, images @ self.mirroring], 1).reshape(-1, *images.shape[1:])
+        logits = network.fuse(network.one_view(views))
+        return logits.reshape(-1, 2, logits.shape[1]).mean(1).softmax(1)
 
 
 def _is_our_export(path: Path) -> bool:
@@ -69,9 +85,12 @@ def export_onnx(model: TrainedModel, path: Path) -> float:
             output_names=["probabilities"],
             dynamic_shapes=({0: torch.export.Dim("batch")},),
             dynamo=True,
+            opset_version=OPSET,
+            custom_translation_table=TRANSLATIONS,
             verbose=False,
         )
     assert program is not None
+    make_portable(program.model)
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, with this machine's paths.
     program.model.producer_name, program.model.producer_version = MARK, __version__
