@@ -175,7 +175,7 @@ def test_fine_tuning_keeps_the_network_and_the_rows_of_known_classes(finished_ru
     images, rows = torch.rand(2, 3, 32, 32), [earlier.classes.index(name) for name in ("sadness", "anger")]
     torch.testing.assert_close(network.eval()(images)[..., :2], earlier.network(images)[..., rows])
     assert "random rows: pain" in cli("train", *arguments, "--train.max_steps=2")
-    assert "does not fit" in refusal("train", *arguments, "--model.depth=3", "--out", tmp_path / "deeper")
+    assert "does not fit" in refusal("train", *arguments[:-1], tmp_path / "deeper", "--model.depth=3")
 
 
 def test_names_stay_text_in_pages_and_spreadsheets(tmp_path, monkeypatch):
