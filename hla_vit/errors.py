@@ -16,6 +16,14 @@ class LostRank(UserError):
     """The ranks lost touch with each other. Running again may well succeed."""
 
 
+class OutOfMemory(UserError):
+    """A pass does not fit the device."""
+
+
+class UnusableGpu(UserError):
+    """This node has a GPU that torch cannot use."""
+
+
 def some(items: Iterable[object], limit: int = 3) -> str:
     """The first few items, for a message."""
     shown = [str(item) for item in islice(items, limit + 1)]

@@ -1,4 +1,4 @@
-"""The shipped batch script on a real two-node SLURM."""
+"""The shipped batch scripts on a real SLURM, whose two nodes each know their own name as 127.0.1.1."""
 
 import re
 import shlex
@@ -35,6 +35,9 @@ class Cluster:
         assert job.isdigit(), job
         return job
 
+    def preempt(self):
+        self.run("sbatch --partition=urgent --nodes=2 --output=/dev/null --wrap=true")
+
     def field(self, job, name):
         return re.search(rf"\b{name}=(\S+)", self.run(f"scontrol show job {job}"))[1]
 
@@ -60,9 +63,8 @@ def cluster(loopback, tmp_path):
     if not all(map(shutil.which, ("slurmctld", "munged"))):
         pytest.skip("needs SLURM: apt-get install slurm-wlm munge")
     with tempfile.TemporaryDirectory() as home:  # Short, for a socket's path.
-        process = start(
-            loopback, "bash", ROOT / "tests/slurm_cluster.sh", home, stdin=subprocess.PIPE, cwd=tmp_path
-        )
+        command = [ROOT / "tests/two_hosts.sh", "bash", ROOT / "tests/slurm_cluster.sh", home]
+        process = start(loopback, *command, stdin=subprocess.PIPE, cwd=tmp_path)
         running = Cluster(process, tmp_path)
         try:
             wait_for(lambda: running.run("sinfo -h -o '%D %t'") == "2 idle", 60)
@@ -90,10 +92,12 @@ def test_a_job_that_is_warned_preempted_and_crashed_ends_like_an_unbroken_one(cl
     wait_for_start(2)
     cluster.run(f"scontrol requeue {job}")
     wait_for_start(3)
+    cluster.preempt()
+    wait_for_start(4)
     (rank,) = (pid for pid, line in cluster.processes(job, "n2").items() if " -u -m hla_vit" in line)
     psutil.Process(rank).kill()
-    assert cluster.wait_for_end(job) == "COMPLETED" and cluster.field(job, "Restarts") == "3"
-    assert cluster.log(job).count("Stopped and saved") == 2 and result(out)["world_size"] == 2
+    assert cluster.wait_for_end(job) == "COMPLETED" and cluster.field(job, "Restarts") == "4"
+    assert cluster.log(job).count("Stopped and saved") == 3 and result(out)["world_size"] == 2
     run_ranks(2, flags(data, tmp_path / "unbroken", **settings))
     assert contents(out / "model") == contents(tmp_path / "unbroken/model")
     assert not list(tmp_path.glob(".hla-vit-job-*"))
@@ -105,23 +109,27 @@ def test_a_mistake_fails_the_job_without_requeueing(cluster, tmp_path):
     assert "Did you mean train.lr" in cluster.log(job)
 
 
-def test_the_search_script_spreads_trials_over_a_closed_ray_cluster(cluster, data, tmp_path):
+def test_a_search_spreads_over_a_closed_ray_cluster_and_survives_preemption(cluster, data, tmp_path):
     out = tmp_path / "search"
-    job = cluster.submit("search.sbatch", [*flags(data, out, train__max_steps=100), "--trials=2"])
+    job = cluster.submit("search.sbatch", [*flags(data, out, train__max_steps=300), "--trials=2"])
     wait_for(
-        lambda: cluster.log(job).count("steps 0/100") == 2 or cluster.field(job, "JobState") == "FAILED", 240
+        lambda: cluster.log(job).count("steps 0/300") == 2 or cluster.field(job, "JobState") == "FAILED", 240
     )
     assert "8.8.8.8" not in cluster.log(job)  # Ray's probe would fail here, and say so.
-    port = re.search(r"--address \S+:(\d+)", " ".join(cluster.processes(job, "n1").values()))[1]
+    head = re.search(r"--address (\S+:\d+)", " ".join(cluster.processes(job, "n1").values()))[1]
     assert all(
         any("raylet" in line for line in cluster.processes(job, node).values()) for node in ("n1", "n2")
     )
     pids = [pid for node in ("n1", "n2") for pid in cluster.processes(job, node)]
-    stranger = f"import ray; ray._raylet.GcsClient('127.0.0.2:{port}').get_all_node_info(timeout=5)"
+    stranger = f"import ray; ray._raylet.GcsClient('{head}').get_all_node_info(timeout=5)"
     assert "uthenticat" in cluster.run(
         f"RAY_gcs_server_request_timeout_seconds=3 timeout 60 python -c {shlex.quote(stranger)}"
     )
+    wait_for(lambda: all(metrics(trial) for trial in (out / "trials/trial-000", out / "trials/trial-001")))
+    cluster.preempt()
     assert cluster.wait_for_end(job) == "COMPLETED" and (out / "best.yaml").exists()
+    assert cluster.field(job, "Restarts") == "1" and "Stopped by SIGTERM" in cluster.log(job)
+    assert all("Resuming from" in (trial / "log.txt").read_text() for trial in (out / "trials").iterdir())
     wait_for(
         lambda: not any(psutil.pid_exists(pid) and psutil.Process(pid).status() != "zombie" for pid in pids),
         30,

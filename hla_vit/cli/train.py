@@ -3,9 +3,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from hla_vit.config import parse
-from hla_vit.errors import Diverged, LostRank, UserError
+from hla_vit.errors import Diverged, LostRank, OutOfMemory, UnusableGpu, UserError
 from hla_vit.events import Event, Finished, Started, Stopped
 from hla_vit.files import write_text
+from hla_vit.text import printable, without_secrets
+
+# The first line of a job's outcome file.
+_STAGES: dict[type, str] = {Started: "running", Stopped: "stopped", Finished: "finished"}
+_FAILURES: dict[type, str] = {Diverged: "diverged", OutOfMemory: "out-of-memory", UnusableGpu: "unusable-gpu"}
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -25,14 +30,14 @@ def run(arguments: Sequence[str]) -> None:
 
 
 def _noting_outcome(events: Iterable[Event], outcome: Path) -> Iterator[Event]:
-    words = {Started: "running", Stopped: "stopped", Finished: "finished"}
     try:
         for event in events:
-            if word := words.get(type(event)):
+            if word := _STAGES.get(type(event)):
                 write_text(outcome, word)
             yield event
     except LostRank:
         raise
     except UserError as error:
-        write_text(outcome, f"{'diverged' if isinstance(error, Diverged) else 'refused'}\n{error}")
+        word = _FAILURES.get(type(error), "refused")
+        write_text(outcome, f"{word}\n{printable(without_secrets(str(error)))}")
         raise

@@ -25,31 +25,37 @@ command=search
 RAY_AUTH_TOKEN=$(python3 -c 'import secrets; print(secrets.token_hex(32))')
 export RAY_AUTH_MODE=token RAY_AUTH_TOKEN
 
-address_of() { scontrol show node "$1" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p' | xargs getent ahostsv4 | awk '{print $1; exit}'; }
+# This node's own name may mean 127.0.1.1 here, so its address comes from its route to another node.
+peer=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | grep -vxFm 1 "$SLURMD_NODENAME" || echo "$SLURMD_NODENAME")
+peer=$(scontrol show node "$peer" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
+head_ip=$(python3 -m hla_vit.addresses "$peer") || exit
 head_port=$(python3 -c 'import socket; print(socket.create_server(("", 0)).getsockname()[1])')
-head=$(address_of "$SLURMD_NODENAME"):$head_port
 cpus=${SLURM_CPUS_PER_TASK:-$SLURM_CPUS_ON_NODE}
 scratch=$(mktemp -du /tmp/ray.XXXXXXXX)
 
 start_ray() {
+  local head_node=$1 script_pid=$2
+  # A preemption's TERM may reach only this step. Pass it on, and stay so that the trials can save.
+  trap '[[ $SLURMD_NODENAME == "$head_node" ]] && kill "$script_pid"; sleep 60; exit' TERM
   role=(--head --port="$head_port" --include-dashboard=false --temp-dir="$scratch")
-  if [[ $SLURMD_NODENAME != "$1" ]]; then
-    role=(--address="$head")
-    until (: <"/dev/tcp/${head/://}") 2>/dev/null; do sleep 1; done
+  if [[ $SLURMD_NODENAME != "$head_node" ]]; then
+    role=(--address="$head_ip:$head_port")
+    until (: <"/dev/tcp/$head_ip/$head_port") 2>/dev/null; do sleep 1; done
   fi
-  exec python3 -m hla_vit.search.driver "$scratch" "$(address_of "$SLURMD_NODENAME")" "${role[@]}" \
-    --num-cpus="$cpus" --num-gpus="${SLURM_GPUS_ON_NODE:-0}" >/dev/null
+  python3 -m hla_vit.search.driver "$scratch" "$head_ip" "${role[@]}" \
+    --num-cpus="$cpus" --num-gpus="${SLURM_GPUS_ON_NODE:-0}" >/dev/null &
+  wait $!
 }
-export -f address_of start_ray
-export head head_port cpus scratch
-srun --cpus-per-task="$cpus" --quiet bash -c 'start_ray "$0"' "$SLURMD_NODENAME" &
-cluster=$!
+export -f start_ray
+export head_ip head_port cpus scratch
 
-HLA_VIT_RAY_NODES=$SLURM_JOB_NUM_NODES hla-vit "$command" --address "$head" "$@" &
+HLA_VIT_RAY_NODES=$SLURM_JOB_NUM_NODES hla-vit "$command" --address "$head_ip:$head_port" "$@" &
 driver=$!
 warned=
 trap 'warned=yes; kill "$driver"' USR1
-trap 'kill "$driver"' TERM
+trap 'trap "" TERM; kill "$driver"' TERM
+srun --cpus-per-task="$cpus" --quiet --wait=0 bash -c 'start_ray "$@"' ray "$SLURMD_NODENAME" $$ &
+cluster=$!
 # A trapped signal ends `wait` early.
 while wait "$driver"; status=$?; kill -0 "$driver" 2>/dev/null; do :; done
 
@@ -58,5 +64,11 @@ echo "Stopping Ray. SLURM reports that as a cancelled step."
 kill "$cluster" 2>/dev/null
 wait "$cluster"
 srun --quiet --overlap rm -rf "$scratch"
-[[ $warned && $status != 0 ]] && exec scontrol requeue "$SLURM_JOB_ID"
+
+# With a GraceTime, SLURM signals a preempted job but leaves it running, and never requeues one that exits.
+preempted() { [[ $(scontrol show job "$SLURM_JOB_ID") == *JobState=RUNNING*PreemptTime=[0-9]* ]]; }
+
+if ((status != 0)) && { [[ $warned ]] || preempted; }; then
+  exec scontrol requeue "$SLURM_JOB_ID"
+fi
 exit "$status"

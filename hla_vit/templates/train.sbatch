@@ -31,6 +31,7 @@ trap 'touch "$HLA_VIT_JOB_DIR/stop"; ended_by_slurm=yes' TERM
 ranks=${SLURM_GPUS_ON_NODE:-1}
 cpus=${SLURM_CPUS_PER_TASK:-$SLURM_CPUS_ON_NODE}
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((cpus > ranks ? cpus / ranks : 1))}
+# Each rank finds its own network interface from this name, even where it means 127.0.1.1.
 address=$(scontrol show node "$SLURMD_NODENAME" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
 port=$(python3 -c 'import socket; print(socket.create_server(("", 0)).getsockname()[1])')
 
@@ -43,15 +44,21 @@ step=$!
 # A trapped signal ends `wait` early.
 while wait "$step"; status=$?; kill -0 "$step" 2>/dev/null; do :; done
 
-# After a preemption SLURM requeues the job itself; after scancel nobody should.
-if [[ -z ${ended_by_slurm:-} ]]; then
-  case $(head -n 1 "$HLA_VIT_JOB_DIR/outcome" 2>/dev/null) in
-    stopped) [[ $warned ]] && exec scontrol requeue "$SLURM_JOB_ID" ;;
-    running)
-      echo >>"$HLA_VIT_JOB_DIR/crashes"
-      (($(wc -l <"$HLA_VIT_JOB_DIR/crashes") <= MAX_CRASHES)) && exec scontrol requeue "$SLURM_JOB_ID"
-      ;;
-  esac
+# With a GraceTime, SLURM signals a preempted job but leaves it running, and never requeues one that exits.
+preempted() { [[ $(scontrol show job "$SLURM_JOB_ID") == *JobState=RUNNING*PreemptTime=[0-9]* ]]; }
+
+outcome=$(head -n 1 "$HLA_VIT_JOB_DIR/outcome" 2>/dev/null)
+if [[ $outcome && $outcome != running && $outcome != stopped ]]; then
+  : # The run finished or was refused, so running again would change nothing.
+elif preempted; then
+  exec scontrol requeue "$SLURM_JOB_ID"
+elif [[ ${ended_by_slurm:-} ]]; then
+  : # The job was cancelled, or SLURM is requeueing it already.
+elif [[ $outcome == stopped && $warned ]]; then
+  exec scontrol requeue "$SLURM_JOB_ID"
+elif [[ $outcome == running ]]; then
+  echo >>"$HLA_VIT_JOB_DIR/crashes"
+  (($(wc -l <"$HLA_VIT_JOB_DIR/crashes") <= MAX_CRASHES)) && exec scontrol requeue "$SLURM_JOB_ID"
 fi
 rm -rf "$HLA_VIT_JOB_DIR"
 exit "$status"

@@ -12,11 +12,12 @@ import torch.distributed as dist
 
 from hla_vit import hardware
 from hla_vit.config import Config
-from hla_vit.errors import LostRank, UserError, first_line
+from hla_vit.errors import LostRank, OutOfMemory, UserError
 from hla_vit.model.network import HlaVit
 
 _OUT_OF_MEMORY = r"can't allocate memory|out of memory|bad_alloc|could not (create|execute) a primitive$"
-_LOST_RANK = r"gloo|Connection (closed|reset)|Timed out waiting|NCCL"
+_COMMUNICATION = r"[Gg]loo|NCCL|Connection (closed|reset)|Timed out waiting"
+_LOST_RANK = r"connection (was likely )?(closed|reset)|broken pipe|timed out|timeout|remote process exited"
 _HEADROOM = 1.15
 
 
@@ -31,16 +32,36 @@ def explained_failures(config: Config) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
+        if isinstance(error, dist.DistError) or re.search(_COMMUNICATION, str(error)):
+            raise _communication_error(error, config.train.timeout_s) from error
         if _is_out_of_memory(error):
             traceback.clear_frames(error.__traceback__)  # They hold the failed step's tensors.
-            raise UserError(_out_of_memory(config)) from error
-        if isinstance(error, dist.DistError) or re.search(_LOST_RANK, str(error)):
-            reason = re.sub(r"^\[.*?\] ", "", first_line(error))[:120]
-            raise LostRank(
-                f"Another rank died, or was silent for train.timeout_s ({config.train.timeout_s} s): "
-                f"{reason}. The same command resumes from the last checkpoint."
-            ) from error
+            raise OutOfMemory(_out_of_memory(config)) from error
         raise
+
+
+def _communication_error(error: BaseException, timeout_s: int) -> UserError:
+    """Keeps every line but the C++ stack: NCCL gives the real cause last, after "Last error"."""
+    cause = " ".join(str(error).partition("Exception raised from")[0].split()).rstrip(".")
+    if re.search(r"built[ -]in", cause):
+        return UserError(
+            f"This torch cannot connect the ranks: {cause}. Install a Linux build from pytorch.org, "
+            "or train on one device."
+        )
+    if re.search(_LOST_RANK, cause, re.IGNORECASE):
+        return LostRank(
+            f"Another rank died, or was silent for train.timeout_s ({timeout_s} s): {cause}. "
+            "The same command resumes from the last checkpoint."
+        )
+    if re.search(r"address already in use", cause, re.IGNORECASE):
+        remedy = "Give the launcher another port."
+    elif re.search(_OUT_OF_MEMORY, cause):
+        remedy = "Raise --train.accumulation, to leave memory for the exchange."
+    elif "NCCL" in cause:
+        remedy = "Run again with NCCL_DEBUG=INFO for details. NCCL_SOCKET_IFNAME chooses another network."
+    else:
+        remedy = "Check that the nodes reach each other on any port. GLOO_SOCKET_IFNAME chooses the network."
+    return LostRank(f"The ranks cannot communicate: {cause}. {remedy}")
 
 
 def _out_of_memory(config: Config) -> str:

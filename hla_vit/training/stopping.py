@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from hla_vit.files import exists_now
 from hla_vit.training import launcher
 
 _LOOK_EVERY_S = 0.25
@@ -39,5 +40,5 @@ class StopRequest:
         orphaned = self._parent is not None and os.getppid() != self._parent
         if (now := time.monotonic()) > self._next_look:  # A network file system answers slowly.
             self._next_look = now + _LOOK_EVERY_S
-            self.requested |= any(file.exists() for file in self.files)
+            self.requested |= any(exists_now(file) for file in self.files)
         return self.requested or orphaned
