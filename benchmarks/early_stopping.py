@@ -17,9 +17,12 @@ from benchmarks.common import LIGHT
 from hla_vit.config import override, parse
 from hla_vit.search import driver
 from hla_vit.search.asha import VALIDATIONS, Asha, score_at
+from hla_vit.search.cluster import connected
 from hla_vit.search.display import live_trials
-from hla_vit.search.journal import ENDED, opened_journal
-from hla_vit.search.spaces import default_space, suggest
+from hla_vit.search.journal import opened_journal
+from hla_vit.search.resources import Resources
+from hla_vit.search.sampler import suggest
+from hla_vit.search.spaces import default_space
 from hla_vit.search.study import Study
 
 SETTINGS = {"train.subset": 0.2, "train.epochs": 5, "eval.test": False, "eval.every": 200 // VALIDATIONS}
@@ -48,13 +51,13 @@ def main():
     with opened_journal(study.config.run_folder, study.identity("early stopping")) as journal:
         trials = [journal.add(study.trial(f"trial-{n}", suggest(space, [], n))) for n in range(TRIALS)]
         seeds = [journal.add(study.trial(f"default-seed{n}", {"seed": n})) for n in range(SEEDS)]
-        if any(trial.status not in ENDED for trial in trials + seeds):
+        if any(not trial.status.has_ended for trial in trials + seeds):
             with (
-                driver.connected(driver.Resources(cpus=1)) as cluster,
+                connected(Resources(cpus=1)) as allocation,
                 live_trials(journal, list(space)) as show,
             ):
                 driver.run(
-                    driver.Work(journal, study.config, "val_accuracy", iter(trials + seeds), show), cluster
+                    driver.Work(journal, study.config, "val_accuracy", iter(trials + seeds), show), allocation
                 )
     asha, finals = Asha(study.config.train.warmup), [trial.score for trial in trials]
     print(f"final val accuracy: {min(finals):.2%} to {max(finals):.2%}")

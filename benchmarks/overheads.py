@@ -15,7 +15,9 @@ from hla_vit.config import Config, preset, to_yaml
 from hla_vit.cores import usable_cores
 from hla_vit.model.network import HlaVit
 from hla_vit.search import driver
+from hla_vit.search.cluster import connected
 from hla_vit.search.journal import opened_journal
+from hla_vit.search.resources import Resources
 from hla_vit.search.study import Study
 from hla_vit.training import checkpoint
 
@@ -60,12 +62,12 @@ def trial_overhead(pack, scratch):
     )
     with (
         opened_journal(study.config.run_folder, {}) as journal,
-        driver.connected(driver.Resources(cpus=usable_cores())) as cluster,
+        connected(Resources(cpus=usable_cores())) as allocation,
     ):
         trials = [journal.add(study.trial(str(number), {})) for number in range(TRIALS)]
         start = time.perf_counter()
         driver.run(
-            driver.Work(journal, study.config, "val_accuracy", iter(trials), lambda trial: None), cluster
+            driver.Work(journal, study.config, "val_accuracy", iter(trials), lambda trial: None), allocation
         )
         each = (time.perf_counter() - start) / TRIALS
     assert all(trial.status == "finished" for trial in trials)

@@ -2,15 +2,16 @@ import os
 import subprocess
 
 # Before torch loads. One thread everywhere, so that runs here and in subprocesses sum in one order.
-os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+os.environ["OMP_NUM_THREADS"] = "1"
 
 import pytest
 from hypothesis import settings
 
+from hla_vit.errors import UserError
 from hla_vit.packing.drawn_faces import draw_dataset
 from hla_vit.packing.pack import pack
 from hla_vit.packing.readers.base import PackOptions
-from tests.helpers import SHARED, train
+from tests.helpers import ROOT, SHARED, train
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -58,9 +59,19 @@ def shared():
 
 
 @pytest.fixture(scope="session")
-def loopback(shared):
+def loopback():
     """The command under which Ray and SLURM run, with no network but loopback."""
-    tool = shared / "tools/loopback"
+    tool = ROOT / "tests/loopback.sh"
     if subprocess.run([tool, "true"], capture_output=True).returncode:
         pytest.skip("needs root and iproute2, for a network namespace")
     return tool
+
+
+@pytest.fixture
+def without_ray(monkeypatch):
+    """For refusals that must come before Ray starts. A command that gets that far says so instead."""
+
+    def refuse(*_):
+        raise UserError("Ray would start here.")
+
+    monkeypatch.setattr("hla_vit.search.cluster._start_private", refuse)

@@ -1,16 +1,19 @@
 """Searches and grids on real Ray, with no network but loopback."""
 
+import inspect
 import shutil
 import sys
 import uuid
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pyarrow.parquet as pq
 import pytest
 
 from hla_vit.files import read_json
-from tests.helpers import ROOT, cli, finish, flags, refusal, result, start, wait_for, weight_gap
+from hla_vit.search.cluster import RAY_SETTINGS
+from tests.helpers import ROOT, cli, finish, flags, metrics, refusal, result, start, wait_for, weight_gap
 
 
 class Commands:
@@ -123,3 +126,107 @@ def test_reproduce_writes_tables_and_reuses_runs(commands, data, tmp_path):
         assert (
             score in text.partition("HLA only")[2][:200] and "Table 3" in text and "ir-tiny, not ir50" in text
         )
+
+
+WITH_A_LOCKED_SERVER = """
+import pathlib, sys
+from hla_vit.cli import main
+from tests.file_server import serving
+
+with serving(pathlib.Path(sys.argv[1]), 8000) as server:
+    server.query = "?sig=hunter2"
+    main(sys.argv[2:])
+"""
+
+
+def test_a_search_on_a_signed_url_restarts_a_lost_trial_and_ends_cleanly_on_term(commands, data, tmp_path):
+    out, url = tmp_path / "search", "http://me:hunter2@127.0.0.1:8000?sig=hunter2"
+    arguments = flags(url, out, train__max_steps=10**6, train__compile=False)
+    program = f"import sys; sys.path.insert(0, {str(ROOT)!r})" + WITH_A_LOCKED_SERVER
+    wrapper = commands.start("-c", program, data, "search", *arguments, "--trials=1")
+    trial = out / "trials/trial-000"
+    wait_for(lambda: metrics(trial) or wrapper.poll() is not None, 240)
+    (trainer,) = (process for process in commands.survivors() if "train" in process.cmdline())
+    assert "hunter2" not in " ".join(trainer.cmdline())
+    trainer.parent().kill()
+    wait_for(lambda: "Resuming from" in (trial / "log.txt").read_text() or wrapper.poll() is not None, 240)
+    stored = b""
+    for path in tmp_path.rglob("*"):
+        with suppress(OSError):
+            stored += path.read_bytes()
+    assert (
+        b"127.0.0.1:8000" in stored and b"hunter2" not in stored and b"hunter2".hex().encode() not in stored
+    )
+    psutil.Process(wrapper.pid).children()[0].terminate()
+    said = finish(wrapper, code=143)
+    assert "worker or node died" in said and "Stopped by SIGTERM. The same command continues." in said
+    assert "hunter2" not in said and "Traceback" not in said and not list(out.glob(".ray*"))
+    assert [each["status"] for each in trials_of(out)] == ["waiting"]
+
+
+def test_a_stored_search_opens_whole_and_continues(commands, tmp_path):
+    """The release wrote it. Its models, pages and checkpoint are left out, for their size."""
+    stored = ROOT / "tests/stored/format-1"
+    out = shutil.copytree(stored / "search/out", tmp_path / "out")
+    (out / ".ray").mkdir()
+    (out / ".ray/trial-001.yaml").write_text("mine")
+    files = f"--config={stored}/search/settings.yaml", f"--space={stored}/search/space.yaml"
+    finished, interrupted = trials_of(out)
+    finish(
+        commands.search(*files, f"--data={stored}/pack", f"--out={out}", "--trials=2", "--no-early-stopping")
+    )
+    first, second = trials_of(out)
+    assert first == finished and (interrupted["status"], second["status"]) == ("waiting", "finished")
+    assert second["changes"] == interrupted["changes"] and second["curve"][:3] == interrupted["curve"]
+    assert len(second["curve"]) == 10 and pq.read_metadata(out / "trials.parquet").num_rows == 2
+    assert (out / ".ray/trial-001.yaml").read_text() == "mine"
+
+
+def test_a_node_that_never_joins_ends_the_search(commands, tmp_path):
+    script = """
+import os, subprocess, sys, tempfile
+from hla_vit.search import cluster
+from hla_vit.search.resources import Resources
+
+cluster.NODE_PATIENCE_S = 0
+os.environ.update(HLA_VIT_RAY_NODES="2", RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=os.urandom(32).hex())
+with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
+    role = ["--head", "--port=6400", "--include-dashboard=false", f"--temp-dir={home}", "--num-cpus=0"]
+    node = [sys.executable, "-m", "hla_vit.search.driver", home, "127.0.0.2", *role]
+    with subprocess.Popen(node, stdout=subprocess.PIPE, env=os.environ | {"PYTHONUNBUFFERED": "1"}) as head:
+        try:
+            next(line for line in head.stdout if b"Ray runtime started" in line)
+            with cluster.connected(Resources("127.0.0.2:6400", gpus=0)):
+                pass
+        finally:
+            head.terminate()
+"""
+    assert "UserError: Only 1 of 2 nodes joined" in finish(commands.start("-c", script), code=1)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_ray_still_has_the_private_names_that_we_use():
+    import ray
+    from ray.scripts import scripts
+    from ray.tune.search import Searcher
+
+    for keyword in ("_node_ip_address", "_temp_dir"):
+        assert f'"{keyword}"' in inspect.getsource(ray.init)
+    start_source = inspect.getsource(scripts.start.callback)
+    assert (
+        "services.get_node_ip_address(" in start_source and "ray_constants.ENABLE_RAY_CLUSTER" in start_source
+    )
+    assert callable(Searcher.save_to_dir)
+    root = Path(ray.__file__).parent
+    sources = "".join(
+        path.read_text()
+        for part in ("_private", "_common", "tune", "air", "train")
+        for path in (root / part).rglob("*.py")
+    )
+    assert (
+        "ray_bootstrap_config.yaml"
+        in (root / "dashboard/modules/usage_stats/usage_stats_head.py").read_text()
+    )
+    compiled = (root / "core/src/ray/raylet/raylet").read_bytes()
+    for name in RAY_SETTINGS:
+        assert name in sources or name.removeprefix("RAY_").encode() in compiled

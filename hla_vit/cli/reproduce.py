@@ -18,17 +18,17 @@ def run(arguments: Sequence[str]) -> None:
     add("--seeds", type=positive, default=3, metavar="N", help="runs of each configuration (3)")
     add("--plan", action="store_true", help="print the plan and its cost, and run nothing")
     options, settings = parser.parse_known_args(arguments)
+    resources = resources_of(options)
 
     from hla_vit.config import parse
 
     config = parse(settings)
 
     from hla_vit.report import console
-    from hla_vit.search.driver import Resources
     from hla_vit.search.reproduce import Reproduction
 
     reproduction = Reproduction(config, options.only, options.seeds)
     console.say("\n".join(reproduction.plan()))
     if not options.plan:
-        console.show_sections(reproduction.run(Resources(*resources_of(options))))
+        console.show_sections(reproduction.run(resources))
         console.say(f"tables.md, tables.tex and report.html are in {config.run_folder}")

@@ -2,10 +2,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hla_vit.cli.arguments import Parser
-from hla_vit.errors import UserError, some
-from hla_vit.files import write_text
+from hla_vit.files import sha256_of, write_text
+from hla_vit.outputs import check_folder, check_ours
 
 TEMPLATES = Path(__file__).parents[1] / "templates"
+# The SHA-256 of templates from earlier releases. A copy that nobody has edited is brought up to date.
+_EARLIER = {
+    "bf5b4c9ce2c0842cf5db81b1dbb7b31f5d98501b0ccb36231a2b49d4d8683849",  # search.sbatch
+    "1829590d2b9513999bd2a267e8569bfb9411776bf005bb5f63f9964fb9ebeb09",  # train.sbatch
+}
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -14,14 +19,14 @@ def run(arguments: Sequence[str]) -> None:
         "folder", type=Path, nargs="?", default=Path("launch"), help="where to write them (launch)"
     )
     folder = parser.parse_args(arguments).folder
-    files = {
-        folder / file.name: file.read_text("utf-8") for file in sorted(TEMPLATES.iterdir()) if file.is_file()
-    }
-    if edited := [
-        path for path, text in files.items() if path.exists() and path.read_bytes() != text.encode()
-    ]:
-        raise UserError(f"{some(edited)} would be overwritten. Name another folder.")
-    for path, text in files.items():
-        if not path.exists():
-            write_text(path, text)
+    sources = {folder / file.name: file for file in sorted(TEMPLATES.iterdir()) if file.is_file()}
+    outdated = [
+        path for path, source in sources.items() if not path.is_file() or sha256_of(path) != sha256_of(source)
+    ]
+    if outdated:
+        check_folder(folder)
+    check_ours(outdated, lambda path: sha256_of(path) in _EARLIER)
+    for path, source in sources.items():
+        if path in outdated:
+            write_text(path, source.read_text("utf-8"))
         print(path)

@@ -1,8 +1,12 @@
 """The options that `search` and `reproduce` share."""
 
 import argparse
+from collections.abc import Sequence
+from pathlib import Path
 
 from hla_vit.cli.arguments import Parser, positive
+from hla_vit.outputs import check_apart
+from hla_vit.search.resources import Resources
 
 
 def trial_parser(command: str) -> Parser:
@@ -23,5 +27,21 @@ def trial_parser(command: str) -> Parser:
     return parser
 
 
-def resources_of(options: argparse.Namespace) -> tuple[str | None, float | None, int | None, int | None]:
-    return options.address, options.gpus_per_trial, options.cpus_per_trial, options.ranks_per_trial
+def resources_of(options: argparse.Namespace) -> Resources:
+    return Resources(options.address, options.gpus_per_trial, options.cpus_per_trial, options.ranks_per_trial)
+
+
+def typed_names(settings: Sequence[str]) -> set[str]:
+    """The training settings that the command line names."""
+    return {word[2:].partition("=")[0] for word in settings if word.startswith("--")}
+
+
+def check_results_are_not_read(out: Path, settings: Sequence[str], space: Path | None = None) -> None:
+    """Config and space files may lie in the output folder, unless the command would write over them."""
+    from hla_vit.search.folder import RESULTS
+
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config", action="append", default=[space] if space else [])
+    files = parser.parse_known_args(settings)[0].config
+    for name in RESULTS:
+        check_apart(out / name, files)

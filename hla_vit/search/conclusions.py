@@ -34,15 +34,17 @@ def verdict(scores: dict[str, list[float]]) -> str:
         return "Too few reruns finished to compare anything."
     (leader, best), others = groups[0], groups[1:]
     with np.errstate(all="ignore"):
-        chances = tukey_hsd(*(runs for _, runs in groups)).pvalue[0, 1:]
-    beaten = [name for (name, _), chance in zip(others, chances, strict=True) if chance < SIGNIFICANCE]
-    level = [name for name, _ in others if name not in beaten]
-    ahead = (
-        f"{leader} ({mean_and_spread(best)}) is ahead of {', '.join(beaten)} (p < {SIGNIFICANCE}). "
-        * bool(beaten)
-    )
-    tied = f"There is no detectable difference between {leader} and {', '.join(level)}." * bool(level)
-    return (ahead + tied).strip()
+        p_values = tukey_hsd(*(runs for _, runs in groups)).pvalue[0, 1:]
+    beaten = [name for (name, _), p_value in zip(others, p_values, strict=True) if p_value < SIGNIFICANCE]
+    tied = [name for name, _ in others if name not in beaten]
+    sentences = []
+    if beaten:
+        sentences.append(
+            f"{leader} ({mean_and_spread(best)}) is ahead of {', '.join(beaten)} (p < {SIGNIFICANCE})."
+        )
+    if tied:
+        sentences.append(f"There is no detectable difference between {leader} and {', '.join(tied)}.")
+    return " ".join(sentences)
 
 
 def fusion_sweep(run: Path, metric: str) -> list[tuple[float, float]]:

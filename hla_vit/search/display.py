@@ -13,10 +13,15 @@ from hla_vit.report import console
 from hla_vit.report.page import Chart, Section, Series, Table, write_page
 from hla_vit.search.conclusions import mean_and_spread, verdict
 from hla_vit.search.journal import Journal, Trial
+from hla_vit.search.status import Status
 from hla_vit.text import percent
 
-_COLOURS = {"finished": "#1f6fb4", "stopped": "#9aa3ad", "diverged": "#d1402f", "failed": "#7a3fa0"}
-_WORDS = {"stopped": "stopped early"}
+_COLOURS = {
+    Status.FINISHED: "#1f6fb4",
+    Status.STOPPED: "#9aa3ad",
+    Status.DIVERGED: "#d1402f",
+    Status.FAILED: "#7a3fa0",
+}
 
 
 def _short(value: object) -> str:
@@ -27,12 +32,12 @@ def trial_table(trials: Sequence[Trial], names: Sequence[str]) -> Table:
     rows = [
         [
             trial.name,
-            _WORDS.get(trial.status, trial.status),
+            trial.status.label,
             *(_short(trial.changes.get(name, "")) for name in names),
             f"{trial.step:,}/{trial.total_steps:,}",
             percent(trial.score if trial.curve else None),
         ]
-        for trial in sorted(trials, key=lambda trial: (trial.status != "running", -trial.score))
+        for trial in sorted(trials, key=lambda trial: (trial.status is not Status.RUNNING, -trial.score))
     ]
     return Table(["trial", "status", *names, "steps", "val"], rows, left=2)
 
@@ -76,13 +81,15 @@ class Findings:
     reruns: dict[str, list[float]]
     fusion: list[tuple[float, float]]
     val_images: int
+    exhausted: bool
+    """Whether every point of a finite space has been tried."""
 
     def lines(self) -> list[str]:
         best = self.best
         settings = ", ".join(f"{name} {_short(best.changes[name])}" for name in self.is_logarithmic)
         low, high = wilson_interval(best.score, self.val_images)
-        counts = Counter(_WORDS.get(trial.status, trial.status) for trial in self.trials)
-        stopped = [trial for trial in self.trials if trial.status == "stopped"]
+        counts = Counter(trial.status.label for trial in self.trials)
+        stopped = [trial for trial in self.trials if trial.status is Status.STOPPED]
         saved, whole = sum(t.total_steps - t.step for t in stopped), sum(t.total_steps for t in self.trials)
         lines = [
             f"Best: {best.name}, val {self.metric.replace('_', ' ')} {percent(best.score)}, with {settings}.",
@@ -91,9 +98,11 @@ class Findings:
             verdict(self.reruns)
             if self.reruns
             else f"Sampling {self.val_images:,} val images alone allows ±{50 * (high - low):.1f} points, "
-            "and a winner's score holds its luck. --confirm 3 reruns the leaders and the default on fresh "
-            "seeds.",
+            "and the best of several scores is optimistic. --confirm 3 reruns the leaders and the default on "
+            "fresh seeds.",
         ]
+        if self.exhausted:
+            lines.append("Every point of the space has been tried.")
         if self.fusion:
             weight, score = max(self.fusion, key=lambda point: (point[1], -abs(point[0] - 0.5)))
             lines.append(
@@ -106,13 +115,17 @@ class Findings:
 def _by_status(trials: list[Trial]) -> Iterator[tuple[str, str, list[Trial]]]:
     for status, colour in reversed(_COLOURS.items()):
         if group := [trial for trial in trials if trial.status == status and trial.curve]:
-            yield _WORDS.get(status, status), colour, group
+            yield status.label, colour, group
+
+
+def _in_percent(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
+    return [(x, 100 * score) for x, score in points]
 
 
 def write_search_report(findings: Findings) -> None:
     trials, axis = findings.trials, f"val {findings.metric.replace('_', ' ')} (%)"
     curves = [
-        Series([(step, 100 * score) for step, score in trial.curve], word * (trial is group[0]), colour)
+        Series(_in_percent(trial.curve), word if trial is group[0] else "", colour)
         for word, colour, group in _by_status(trials)
         for trial in group
     ]
@@ -135,7 +148,7 @@ def write_search_report(findings: Findings) -> None:
         Section("Result", findings.lines()),
         Section(
             "Learning curves",
-            [f"Rungs lie at {rungs} of a trial's steps." * bool(rungs), Chart("step", axis, curves)],
+            [f"Rungs lie at {rungs} of a trial's steps." if rungs else "", Chart("step", axis, curves)],
         ),
         Section(
             "Score against each setting",
@@ -148,7 +161,7 @@ def write_search_report(findings: Findings) -> None:
             Section("Reruns on fresh seeds", [Table(["settings", "seeds", f"{axis} ± s.d."], rows)])
         )
     if findings.fusion:
-        sweep = Series([(weight, 100 * score) for weight, score in findings.fusion])
+        sweep = Series(_in_percent(findings.fusion))
         sections.append(Section("Fusion weight", [Chart("weight of the local stream", axis, [sweep])]))
     faults = [f"{trial.name}: {trial.message}" for trial in trials if trial.message]
     sections.append(Section("Trials", [trial_table(trials, list(findings.is_logarithmic)), *faults]))

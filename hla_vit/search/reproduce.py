@@ -11,10 +11,13 @@ from hla_vit.files import read_json, write_text
 from hla_vit.packing.summary import TITLES
 from hla_vit.report.page import Chart, Section, Series, Table, as_latex, as_markdown, write_page
 from hla_vit.search import driver
+from hla_vit.search.cluster import connected
 from hla_vit.search.conclusions import mean_and_spread, verdict
 from hla_vit.search.display import live_trials
-from hla_vit.search.journal import ENDED, Journal, Trial, opened_journal
+from hla_vit.search.journal import Journal, Trial, opened_journal
 from hla_vit.search.paper import EXPERIMENTS, RECALLS, Row
+from hla_vit.search.resources import Resources
+from hla_vit.search.status import Status
 from hla_vit.search.study import Study
 from hla_vit.training.compiling import training_flop
 
@@ -29,6 +32,10 @@ class Reproduction:
         self.dataset = self.study.pack.manifest["dataset"]
         self.split = "test" if config.eval.test and self.study.pack.count("test") else "val"
         rows = [row for name in self.experiments for row in EXPERIMENTS[name][1]]
+        self.study.check_can_vary(
+            (setting for row in rows for setting in row.changes.items()),
+            "Drop it, or choose other experiments with --only.",
+        )
         self.trials = {trial.name: trial for row in rows for trial in self._trials_of(row)}
 
     def _trials_of(self, row: Row) -> list[Trial]:
@@ -56,14 +63,15 @@ class Reproduction:
             f"models. At 1,000 images/s that is {images / 3.6e6:,.1f} device-hours.",
         ]
 
-    def run(self, resources: driver.Resources) -> list[Section]:
+    def run(self, resources: Resources) -> list[Section]:
         study = self.study
         with opened_journal(study.config.run_folder, study.identity("reproduce")) as journal:
             trials = [journal.add(trial) for trial in self.trials.values()]
-            if any(trial.status not in ENDED for trial in trials):
-                with driver.connected(resources) as cluster, live_trials(journal, []) as show:
+            if any(not trial.status.has_ended for trial in trials):
+                with connected(resources) as allocation, live_trials(journal, []) as show:
                     driver.run(
-                        driver.Work(journal, study.config, f"val_{study.metric}", iter(trials), show), cluster
+                        driver.Work(journal, study.config, f"val_{study.metric}", iter(trials), show),
+                        allocation,
                     )
             sections = self._sections(journal)
             title = f"HLA-ViT's experiments on {TITLES.get(self.dataset, study.pack.folder.name)}"
@@ -76,7 +84,9 @@ class Reproduction:
         trials = [
             journal.trials[trial.name] for trial in self._trials_of(row) if trial.name in journal.trials
         ]
-        return [read_json(journal.run_folder(t) / "result.json") for t in trials if t.status == "finished"]
+        return [
+            read_json(journal.run_folder(t) / "result.json") for t in trials if t.status is Status.FINISHED
+        ]
 
     def _sections(self, journal: Journal) -> list[Section]:
         sections, examples = [], []
@@ -88,7 +98,9 @@ class Reproduction:
                 parts = self._by_class(results[0]) if name == "table3" else self._accuracies(rows, results)
                 sections.append(Section(title, parts))
         faults = [
-            f"{t.name} {t.status}: {t.message}" for t in journal.trials.values() if t.status != "finished"
+            f"{t.name} {t.status}: {t.message}"
+            for t in journal.trials.values()
+            if t.status is not Status.FINISHED
         ]
         if not sections:
             raise UserError(f"No run finished; their logs are in {journal.folder / 'trials'}. {faults[0]}")
@@ -149,7 +161,7 @@ class Reproduction:
             )
         means = [run[self.split]["mean_class_accuracy"] for run in runs]
         cells.append(["mean over classes", "", *self._cells(means, 0, reported.get("mean"))])
-        note = "The paper's mean leaves out contempt." * (
-            "contempt" in self.study.pack.classes and bool(reported)
-        )
+        note = ""
+        if reported and "contempt" in self.study.pack.classes:
+            note = "The paper's mean leaves out contempt."
         return [Table(["class", "images", "recall", "interval", "paper"], cells), note]

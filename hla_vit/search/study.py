@@ -1,12 +1,26 @@
 """What a search and the paper's grids share: the pack, the common settings, and trials made from them."""
 
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from hla_vit.config import Config, override, portable, recipe
+from hla_vit import hub
+from hla_vit.config import Config, flatten, override, portable, recipe
 from hla_vit.data.cache import open_pack
 from hla_vit.errors import UserError
+from hla_vit.outputs import check_apart
 from hla_vit.search.journal import Trial
 from hla_vit.training.plan import Plan, first_network
+
+
+def check_out_is_apart(config: Config) -> None:
+    inputs: list[str | Path] = [config.data or ""]
+    if config.model.init:
+        inputs.append(hub.model_file(config.model.init, "config.json").parent)
+    elif not config.model.from_scratch:
+        inputs.append(config.model.weights)
+    check_apart(config.run_folder, inputs)
 
 
 class Study:
@@ -15,6 +29,7 @@ class Study:
             raise UserError("Give both --data PACK and --out FOLDER.")
         if config.train.include_val:
             raise UserError("Trials are compared on val, so they cannot train on it. Drop train.include_val.")
+        check_out_is_apart(config)
         self.config = portable(config)
         self.pack = open_pack(config.data)
         self.plan = Plan(config, self.pack)
@@ -22,13 +37,31 @@ class Study:
         # Fetches the weights once, and fails here what would fail in every trial.
         self.network, _ = first_network(config, self.pack.classes)
 
+    def check_can_vary(self, settings: Iterable[tuple[str, Any]], remedy: str) -> None:
+        """Refuses a value whose files lie in the output, or with which `model.init` would not load."""
+        shared = flatten(self.config)
+        for name, value in settings:
+            if not name.startswith("model.") or value == shared.get(name):
+                continue
+            varied = override(self.config, {name: value})
+            check_out_is_apart(varied)
+            if varied.model.init:
+                try:
+                    first_network(varied, self.pack.classes)
+                except UserError as error:
+                    raise UserError(
+                        f"--model.init fixes the network, so {name} cannot be {value}. {remedy} "
+                        f"Loading it gave: {error}"
+                    ) from error
+
     def identity(self, kind: str) -> dict[str, Any]:
         return {"the command": kind, "the data's fingerprint": self.pack.fingerprint} | recipe(self.config)
 
     def trial(self, name: str, changes: dict[str, Any], reruns: str | None = None) -> Trial:
-        # Only these decide a run's length; any clash among the others fails that trial alone.
+        # Only these decide a run's length.
         lengths = {key: value for key, value in changes.items() if key.startswith("train.")}
-        steps = (
-            Plan(override(self.config, lengths), self.pack).total_steps if lengths else self.plan.total_steps
-        )
+        steps = self.plan.total_steps
+        if lengths:
+            with suppress(UserError):  # Settings that clash fail this trial alone, when it starts.
+                steps = Plan(override(self.config, lengths), self.pack).total_steps
         return Trial(name, changes, steps, reruns, keeps_last=self.plan.select == "last")

@@ -13,9 +13,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hla_vit.files import read_json_lines
+from hla_vit.files import exists_now, read_json_lines
+from hla_vit.search.status import Status
 
-LOST_FILE = "stopped-early"
+STOPPED_EARLY_FILE = "stopped-early"
 SECONDS_TO_SAVE = 25
 _HEARTBEAT_S = 3
 _PR_SET_PDEATHSIG = 1
@@ -58,16 +59,21 @@ def _end(processes: list[subprocess.Popen[bytes]], patience_s: float) -> None:
         process.wait()
 
 
-def _ending(folder: Path, codes: list[int]) -> dict[str, str]:
-    outcome, _, message = (
-        (folder / "outcome").read_text() if (folder / "outcome").exists() else ""
-    ).partition("\n")
-    if outcome in ("finished", "diverged"):
-        return {"status": outcome, "message": message}
-    if outcome == "stopped" or 128 + signal.SIGTERM in codes:
-        return {"status": "waiting", "message": "interrupted"}
+def _outcome(folder: Path) -> tuple[str, str]:
+    """The word that `hla-vit train` last wrote about this run, and its message."""
+    file = folder / "outcome"
+    word, _, message = (file.read_text("utf-8") if exists_now(file) else "").partition("\n")
+    return word, message
+
+
+def _ending(folder: Path, codes: list[int]) -> tuple[Status, str]:
+    outcome, message = _outcome(folder)
+    if outcome in (Status.FINISHED, Status.DIVERGED):
+        return Status(outcome), message
+    if outcome == "stopped" or 128 + signal.SIGTERM in codes or -signal.SIGTERM in codes:
+        return Status.WAITING, ""
     last_line = (folder / "log.txt").read_text(errors="replace").strip().rpartition("\n")[2]
-    return {"status": "failed", "message": message or f"exit code {codes[0]}: {last_line[:300]}"}
+    return Status.FAILED, message or f"exit code {codes[0]}: {last_line}"
 
 
 def run_trial(
@@ -75,26 +81,43 @@ def run_trial(
 ) -> Generator[dict[str, Any], None, None]:
     """Yields each validation after `known_step`, and last how the run ended."""
     folder.mkdir(parents=True, exist_ok=True)
-    for stale in ("outcome", "stop", LOST_FILE):
-        (folder / stale).unlink(missing_ok=True)
-    processes, log, size = _start_ranks(folder, config, ranks, environment), folder / "metrics.jsonl", -1
+    for stale in ("outcome", "stop", STOPPED_EARLY_FILE):
+        if exists_now(folder / stale):
+            (folder / stale).unlink(missing_ok=True)
+    processes = _start_ranks(folder, config, ranks, environment)
+    log, size_read = folder / "metrics.jsonl", 0
     try:
-        ended, heard = False, time.monotonic()
+        ended, reported_at = False, time.monotonic()
         while not ended:
             time.sleep(0.05)
-            if time.monotonic() > heard + _HEARTBEAT_S:  # Ray can stop a trial only when it reports.
-                heard = time.monotonic()
+            if time.monotonic() > reported_at + _HEARTBEAT_S:  # Ray can stop a trial only when it reports.
+                reported_at = time.monotonic()
                 yield {"step": 0}
             codes = [process.poll() for process in processes]
             ended = None not in codes or any(codes)
-            if log.exists() and (size != (size := log.stat().st_size) or ended):
-                for record in read_json_lines(log):
-                    if record["step"] > known_step and metric in record:
-                        known_step = record["step"]
-                        yield {"step": known_step, "score": record[metric], "seconds": record["seconds"]}
+            size = log.stat().st_size if log.exists() else 0
+            if size == size_read and not ended:
+                continue
+            size_read = size
+            for record in read_json_lines(log):
+                if record["step"] > known_step and metric in record:
+                    known_step = record["step"]
+                    yield {"step": known_step, "score": record[metric], "seconds": record["seconds"]}
     finally:
-        lost = (folder / LOST_FILE).exists()
-        _end(processes, 0 if lost else SECONDS_TO_SAVE)
-        if lost:
+        stopped_early = exists_now(folder / STOPPED_EARLY_FILE)
+        _end(processes, 0 if stopped_early else SECONDS_TO_SAVE)
+        if stopped_early:
             shutil.rmtree(folder / "checkpoints", ignore_errors=True)
-    yield _ending(folder, [process.returncode for process in processes])
+    status, message = _ending(folder, [process.returncode for process in processes])
+    yield {"status": status.value, "message": message, "outcome": _outcome(folder)[0]}
+
+
+def save_and_stop(folders: list[Path]) -> None:
+    """Asks trials to stop through files, which reach every node, and waits for their checkpoints."""
+    deadline = time.monotonic() + SECONDS_TO_SAVE
+    started = [folder for folder in folders if exists_now(folder)]
+    for folder in started:
+        (folder / "stop").touch()
+    for folder in started:
+        while _outcome(folder)[0] == "running" and time.monotonic() < deadline:
+            time.sleep(0.1)

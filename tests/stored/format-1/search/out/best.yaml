@@ -1,0 +1,63 @@
+# trial-000: val accuracy 0.2857 on 1 rank.
+data: ../pack
+out: null
+preset: demo
+seed: 0
+model:
+  backbone: ir-tiny
+  weights: none
+  init: null
+  weights_colour: auto
+  image_size: 16
+  local_attention: true
+  vit: true
+  attention_order: spatial-first
+  reduction: 4
+  eca_kernel: 5
+  width: 8
+  depth: 1
+  heads: 2
+  mlp_ratio: 2.0
+  drop_path: 0.05
+  lambda_local: 0.4
+  fusion_local: null
+  flip_average: false
+augment:
+  flip: true
+  rotate: 0.0
+  zoom: 0.0
+  shift: 0.03
+  erase: 0.1
+train:
+  epochs: 5
+  max_steps: 100
+  batch_size: 7
+  accumulation: 1
+  lr: 0.012520653814999465
+  schedule: linear
+  lr_decay: 0.98
+  layer_decay: 1.0
+  warmup: 0.15
+  weight_decay: 0.05
+  clip_norm: null
+  label_smoothing: 0.1
+  soft_labels: false
+  balance: auto
+  subset: 1.0
+  include_val: false
+  precision: fp32
+  batch_norm: local
+  zero_stage: 0
+  gradient_traffic: fp32
+  compile: false
+  threads: 2
+  log_every: 50
+  checkpoint_every: 100
+  checkpoint_minutes: 5.0
+  keep_checkpoints: 1
+  timeout_s: 600
+eval:
+  every: 10
+  select: auto
+  test: true
+  best_on_test: false
