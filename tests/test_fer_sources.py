@@ -45,7 +45,13 @@ def test_real_ferplus(shared, tmp_path):
         83,
         16,
     ]
-    assert pack.manifest["copies_of_train"] == {"val": 251, "test": 259} and pack.pixels.shape == (48, 48, 1)
+    assert all(380 < copies < 480 for copies in pack.manifest["copies_of_train"].values())
+    assert pack.manifest["found"] == 35_887
+    assert pack.manifest["exact_copies_of_train"] == {"val": 251, "test": 259} and pack.pixels.shape == (
+        48,
+        48,
+        1,
+    )
     assert_stock_reader_agrees(pack)
 
 
@@ -71,6 +77,14 @@ def test_votes_join_by_position_and_are_kept(csv_folder, tmp_path):
     assert (row["source"], row["label"], row["votes"][:2]) == ("fer0000089.png", "happiness", [2, 8])
     assert np.array_equal(train.read(np.array([1]))[0, ..., 0], picture(1, (48, 48), "L"))
     assert train.vote_shares[1].tolist() == pytest.approx([0.2, 0.8])
+
+
+def test_classes_applies_to_votes(csv_folder, tmp_path):
+    votes = csv_folder / "fer2013new.csv"
+    votes.write_text(votes.read_text().replace(VOTES[0], "0,0,0,0,0,0,0,10,0,0", 1))
+    cli("pack", csv_folder, tmp_path / "pack", "--classes", 7)
+    assert Pack(tmp_path / "pack").classes == ["neutral", "happiness"]
+    assert "contempt" in (tmp_path / "pack/skipped.csv").read_text()
 
 
 def test_votes_that_do_not_line_up_are_refused(csv_folder, tmp_path):

@@ -42,7 +42,11 @@ def refusal_of(root, text, *options):
         lambda text: text.replace("photos/", ""),
         lambda text: text.partition("\n")[2],
         lambda text: text.replace("path,label", "Foto,Gefühl"),
-        lambda text: text + text,
+        lambda text: text.replace(",", " "),
+        lambda text: text.replace(",", "   ").partition("\n")[2],
+        lambda text: text.replace(".png", ""),
+        lambda text: text.replace("photos/", "D:\\study\\photos\\"),
+        lambda text: text.replace("photos/", "source/photos/"),
         lambda text: "".join(
             f'"{line.split(",")[1]}","{line.split(",")[0]}"\n' for line in text.splitlines()
         ),
@@ -76,8 +80,12 @@ def test_bare_numbers_need_their_names(root):
     assert pack_of(root, numbered, "--labels", "1=happy,2=sad,3=pain") == pack_of(root, CLEAN)
 
 
-def test_an_image_listed_with_two_labels_is_refused(root):
+def test_rows_that_conflict_count_as_unusable_and_repeats_do_not(root):
     assert "line 20" in refusal_of(root, CLEAN + "photos/p0.png,sad\n")
+    assert b"conflict" in pack_of(root, CLEAN + "photos/p0.png,sad\n", "--max-skipped", 10)["skipped.csv"]
+    twice = pack_of(root, CLEAN + CLEAN)
+    assert twice["index.parquet"] == pack_of(root, CLEAN)["index.parquet"]
+    assert twice["skipped.csv"].count(b"repeat") == 18
 
 
 def test_text_that_is_not_utf8_is_refused(root):

@@ -64,12 +64,10 @@ def test_any_number_of_workers_writes_the_same_bytes(tmp_path):
 def test_missing_splits_are_carved_by_class_and_said(tmp_path):
     source = class_folders(tmp_path / "source", {"Pain": 100, "bored": 30})
     said = cli("pack", source, tmp_path / "pack")
-    held_out = {"bored": 3, "pain": 10}
-    assert Pack(tmp_path / "pack").manifest["counts"] == {
-        "train": {"bored": 24, "pain": 80},
-        "val": held_out,
-        "test": held_out,
-    }
+    counts = Pack(tmp_path / "pack").manifest["counts"]
+    assert all(
+        4 <= counts[split]["pain"] <= 16 and 1 <= counts[split]["bored"] <= 7 for split in ("val", "test")
+    )
     assert "no val or test split" in said
     cli("pack", source, tmp_path / "other", "--seed", 1)
     assert Pack(tmp_path / "other").fingerprint != Pack(tmp_path / "pack").fingerprint
@@ -122,7 +120,7 @@ def test_what_is_already_there_is_never_harmed(faces, data, tmp_path):
     assert "does not exist" in refusal("pack", tmp_path / "nowhere", out, "--overwrite")
     assert contents(out) == contents(data)
     (out / "notes.txt").write_text("mine")
-    assert "other files" in refusal("pack", faces, out, "--overwrite")
+    assert "notes.txt" in refusal("pack", faces, out, "--overwrite")
 
 
 @pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGINT])

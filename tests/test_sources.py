@@ -183,7 +183,9 @@ def test_numbered_folders_are_never_guessed(tmp_path):
         save(picture(seed), root / ("train" if seed < 48 else "val") / str(seed % 8) / f"{seed}.png")
     assert "--labels" in refusal("pack", root, tmp_path / "out")
     assert "Label 0 has no name" in refusal("pack", root, tmp_path / "out", "--labels", "rafdb")
-    pack, index, said = packed(root, "--labels", "affectnet")
+    other = packed(root, "--labels", "affectnet")[0].manifest
+    assert (other["dataset"], other["balance"], len(other["classes"])) == ("folders", False, 8)
+    pack, index, said = packed(root, "--format", "affectnet")
     assert (
         index["train/2/2.png"]["label"] == "sadness"
         and pack.count("test") == 14

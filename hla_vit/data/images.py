@@ -117,7 +117,12 @@ def crop(image: Image.Image, box: Box) -> Image.Image:
 
 
 def to_pixels(image: Image.Image, pixels: PixelFormat) -> np.ndarray:
-    """Bytes as (row, column, channel). The whole image is kept: another shape is squeezed square."""
+    """Bytes as (row, column, channel)."""
+    return np.frombuffer(fitted(image, pixels).tobytes(), np.uint8).reshape(pixels.shape)
+
+
+def fitted(image: Image.Image, pixels: PixelFormat) -> Image.Image:
+    """In the given size and mode. The whole image is kept: another shape is squeezed square."""
     if pixels.grey:
         image = image.convert("L")
     if image.size != (pixels.size, pixels.size):
@@ -128,7 +133,7 @@ def to_pixels(image: Image.Image, pixels: PixelFormat) -> np.ndarray:
             image = image.resize((pixels.size, pixels.size), Image.Resampling.BILINEAR)
     if not pixels.grey and image.mode != "RGB":
         image = image.convert("RGB")
-    return np.frombuffer(image.tobytes(), np.uint8).reshape(pixels.shape)
+    return image
 
 
 def from_pixels(pixels: np.ndarray) -> Image.Image:

@@ -21,6 +21,19 @@ _SPELLINGS = {
     }.items()
     for spelling in (name, *spellings.split())
 }
+_COMPOUND = (
+    "happily surprised",
+    "happily disgusted",
+    "sadly fearful",
+    "sadly angry",
+    "sadly surprised",
+    "sadly disgusted",
+    "fearfully angry",
+    "fearfully surprised",
+    "angrily surprised",
+    "angrily disgusted",
+    "disgustedly surprised",
+)
 ORDERS = {
     "affectnet": dict(enumerate((*EXPRESSIONS, "none", "uncertain", "no face"))),
     "rafdb": dict(enumerate(("surprise", "fear", "disgust", "happiness", "sadness", "anger", "neutral"), 1)),
@@ -28,30 +41,12 @@ ORDERS = {
         enumerate(("neutral", "happiness", "surprise", "sadness", "anger", "disgust", "fear", "contempt"))
     ),
     "fer2013": dict(enumerate(("anger", "disgust", "fear", "happiness", "sadness", "surprise", "neutral"))),
+    "ck+": dict(enumerate("neutral anger contempt disgust fear happiness sadness surprise".split())),
+    "rafdb-compound": dict(enumerate(_COMPOUND, 1)),
 }
+ORDERS["expw"] = ORDERS["fer2013"]
 
 SPLITS = ("train", "val", "test")
-_SPLIT_SPELLINGS = {
-    spelling: split
-    for split, spellings in {
-        "train": "train training fer2013train",
-        "val": "val valid validation dev publictest fer2013valid",
-        "test": "test testing privatetest fer2013test",
-    }.items()
-    for spelling in spellings.split()
-}
-
-
-def split_name(text: str) -> str | None:
-    """train, val or test for `Training`, `val_set`, `PublicTest` and the like."""
-    letters = re.sub(r"[\s_-]", "", folded(text))
-    return _SPLIT_SPELLINGS.get(re.sub(r"(set|data|images)$", "", letters))
-
-
-def split_in(path: str) -> str | None:
-    """The split that a file's name or its nearest folder mentions, as in `train-00001.parquet`."""
-    words = (word for part in reversed(path.split("/")) for word in re.split(r"[^A-Za-z]+", part))
-    return next(filter(None, map(split_name, words)), None)
 
 
 def number(label: str) -> int | None:
@@ -64,7 +59,20 @@ def canonical(label: str) -> str:
     if (value := number(label)) is not None:
         return str(value)
     text = "".join(filter(str.isprintable, " ".join(folded(label).split())))
+    if (spaced := re.sub(r"[_-]", " ", text)) in _COMPOUND:
+        return spaced
     return _SPELLINGS.get(re.sub(r"^\d+[\s._-]*", "", text), text)
+
+
+def words(text: str) -> list[str]:
+    """The runs of letters in a name, in lower case: `trainSet_v2` has train, set and v."""
+    return re.findall(r"[^\W\d_]+", folded(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text)))
+
+
+def expression_in(text: str) -> str | None:
+    """The one expression that a longer name mentions, as `votes_happy` does."""
+    found = {_SPELLINGS[word] for word in words(text) if word in _SPELLINGS}
+    return found.pop() if len(found) == 1 else None
 
 
 def in_class_order(names: Iterable[str]) -> list[str]:
@@ -74,8 +82,9 @@ def in_class_order(names: Iterable[str]) -> list[str]:
 
 def parse_order(text: str) -> dict[int, str]:
     """The value of --labels: a dataset's name, `a,b,c` counted from 0, or `1=a,2=b`."""
-    if known := ORDERS.get(text.lower().replace("-", "")):
-        return known
+    for name, known in ORDERS.items():
+        if re.sub(r"[-_ ]", "", text.lower()) == name.replace("-", ""):
+            return known
     entries = [entry.rpartition("=") for entry in text.split(",")]
     numbers = [number(key) if equals else index for index, (key, equals, _) in enumerate(entries)]
     order = {

@@ -1,15 +1,8 @@
-"""Packs a source into shards: in parallel, the same bytes for any number of workers, all or nothing."""
+"""Packs a source into shards, an index and a manifest: all or nothing."""
 
 import dataclasses
-import multiprocessing
-import os
-import signal
-import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,79 +13,87 @@ import pyarrow.parquet as pq
 
 from hla_vit import hub
 from hla_vit.config import PixelFormat
-from hla_vit.cores import usable_cores
 from hla_vit.data import faces
 from hla_vit.data.images import BadImage
-from hla_vit.data.index import FORMAT, INDEX_FILE, MANIFEST_FILE, Pack, sealed
+from hla_vit.data.index import (
+    CONTACT_SHEET_FILE,
+    FORMAT,
+    INDEX_FILE,
+    MANIFEST_FILE,
+    SKIPPED_FILE,
+    Pack,
+    sealed,
+)
 from hla_vit.errors import UserError, some
 from hla_vit.files import sha256_of, write_json
 from hla_vit.packing import summary
 from hla_vit.packing.holdout import Holdout
 from hla_vit.packing.labels import SPLITS, in_class_order
-from hla_vit.packing.readers import read_source
-from hla_vit.packing.readers.base import PackOptions, Sample, Source
-from hla_vit.packing.shards import SAMPLES_PER_SHARD, Numbered, ShardWriter, Written
+from hla_vit.packing.readers.base import PackOptions, Sample, Source, flag
+from hla_vit.packing.shards import ShardWriter, storable
+from hla_vit.packing.source import read_source
 from hla_vit.packing.staging import staged
+from hla_vit.packing.writing import Job, OnProgress
 
 MAX_CLASSES = 1000
-OnProgress = Callable[[int, int], None]
+VAL_FRACTION = 0.1
+_FER2013_IMAGES = ("ferplus", "fer2013")
 
 
 def pack(
     location: str, out: Path, options: PackOptions, on_progress: OnProgress = lambda done, total: None
 ) -> Pack:
-    _check(options)
-    with staged(out, options.overwrite) as (folder, scratch):
-        write_pack(read_source(location, options, scratch), folder, options, on_progress)
+    _check(location, options)
+    inputs = [name.removeprefix("file://") for name in (location, options.images, options.detector) if name]
+    with staged(out, inputs, options.overwrite) as (folder, scratch):
+        write_pack(read_source(location, options, scratch, out), folder, options, on_progress)
     return Pack(out)
 
 
-def _check(options: PackOptions) -> None:
-    for flag, holds, wanted in (
-        ("size", 16 <= options.size <= 512, "from 16 to 512"),
-        ("val-fraction", 0 < options.val_fraction < 0.5, "above 0 and below 0.5"),
-        ("max-skipped", 0 <= options.max_skipped <= 100, "a percentage"),
-        ("workers", options.workers is None or options.workers > 0, "at least 1"),
-        ("seed", 0 <= options.seed < 2**32, "from 0 to 4294967295"),
+def _check(location: str, options: PackOptions) -> None:
+    if not location.strip():
+        raise UserError("The source is empty. Give the folder, label file or archive of a dataset.")
+    for name in sorted(options.given()):
+        if not str(getattr(options, name)).strip():
+            raise UserError(f"{flag(name)} is empty. Give it a value, or leave it out.")
+    for name, holds, wanted in (
+        ("size", lambda size: 16 <= size <= 512, "from 16 to 512"),
+        ("val_fraction", lambda fraction: 0 < fraction < 0.5, "above 0 and below 0.5"),
+        ("max_skipped", lambda percent: 0 <= percent <= 100, "a percentage"),
+        ("workers", lambda workers: workers > 0, "at least 1"),
+        ("seed", lambda seed: 0 <= seed < 2**32, "from 0 to 4294967295"),
     ):
-        if not holds:
-            raise UserError(f"--{flag} must be {wanted}.")
+        if name in options.given() and not holds(getattr(options, name)):
+            raise UserError(f"{flag(name)} must be {wanted}.")
+    if len(rivals := sorted(options.given() & {"group_column", "group_pattern", "no_groups"})) > 1:
+        raise UserError(f"{' and '.join(map(flag, rivals))} exclude each other. Give only one.")
 
 
 def write_pack(source: Source, folder: Path, options: PackOptions, on_progress: OnProgress) -> None:
-    classes = in_class_order(sample.label for sample in source.samples if sample.label)
-    splits = _by_split(source)
+    job = Job(source.samples, options, on_progress)
+    usable = [sample for sample in source.samples if not sample.problem]
+    classes = in_class_order(sample.label for sample in usable)
+    holdout = _holdout(usable, source.balanced, options)
+    _check_classes(classes, holdout.class_sizes)
+    if options.detector and not options.detect and source.dataset in _FER2013_IMAGES:
+        raise UserError("--detector does not apply, because FER2013's framing is known. Leave it out.")
     detector = _detector(options)
-    job = _Job(source, options, on_progress)
-    job.skip({position: sample.problem for position, sample in enumerate(source.samples) if sample.problem})
-    _check_classes(classes, Counter(sample.label for _, sample in splits["train"]))
-    balanced = source.dataset == "affectnet"
-    lacking = [] if splits["val"] else ["val"] if splits["test"] else ["val", "test"]
-    holdout = Holdout(splits["train"], lacking, options.val_fraction, balanced, options.seed)
-    writer = ShardWriter(
-        folder, classes, _pixel_format(source.samples, options.size), detector if options.detect else None
-    )
-    with _workers(options.workers, len(source.samples)) as parallel_map:
-        candidates = [source.samples[position] for position in holdout.candidates]
-        withhold = frozenset(set(parallel_map(writer.picture, candidates, chunksize=128)) - {None})
-        withheld = job.write(parallel_map, writer, {"train": splits.pop("train")}, withhold)
-        job.write(parallel_map, writer, splits | holdout.settle(withheld))
+    pixels = _pixel_format(usable, options.size)
+    index = job.run(ShardWriter(folder, classes, pixels, detector if options.detect else None), holdout)
 
-    index = pa.concat_tables(shard.rows for shard in job.shards).sort_by("key").combine_chunks()
-    in_train = pc.equal(index["split"], "train")
-    pictures, training = index["picture"].to_numpy(), in_train.to_numpy()
-    index = index.append_column("copy_of_train", pa.array(~training & np.isin(pictures, pictures[training])))
     counts = {split: dict.fromkeys(classes, 0) for split in SPLITS}
     for group in index.group_by(["split", "label"]).aggregate([("key", "count")]).to_pylist():
         counts[group["split"]][group["label"]] = group["key_count"]
-    _check_classes(classes, counts["train"])
-    if not any(counts["val"].values()):
-        raise UserError("Too few distinct images to hold any out for val. Add more images to each class.")
-    pq.write_table(index, folder / INDEX_FILE, compression="zstd")
-    summary.write_skipped(
-        folder, [(source.samples[position], why) for position, why in sorted(job.skipped.items())]
-    )
-    copies = Counter(index.filter(index["copy_of_train"])["split"].to_pylist())
+    if holdout.class_sizes:
+        _check_classes(classes, counts["train"])
+        _check_val(counts["val"], source)
+    with (folder / INDEX_FILE).open("wb") as file:  # Arrow takes only UTF-8 paths.
+        pq.write_table(index, file, compression="zstd")
+    unusable = [
+        source.samples[position]._replace(problem=why) for position, why in sorted(job.skipped.items())
+    ]
+    summary.write_skipped(folder, unusable, source.left_out)
+    origin = "boxes" if any(sample.box for sample in usable) else "cropped"
     manifest: dict[str, Any] = {
         "format": FORMAT,
         "dataset": source.dataset,
@@ -100,31 +101,94 @@ def write_pack(source: Source, folder: Path, options: PackOptions, on_progress: 
         "counts": counts,
         "label_rule": source.label_rule,
         "vote_columns": source.vote_columns,
-        "balance": balanced,
-        "pixels": dataclasses.asdict(writer.pixels),
-        "framing": {
-            "origin": "detector"
-            if options.detect
-            else "boxes"
-            if any(sample.box for sample in source.samples)
-            else "cropped"
-        },
-        "carved": {"splits": lacking, "seed": options.seed} if lacking else None,
-        "skipped": len(job.skipped),
-        "copies_of_train": {split: copies[split] for split in SPLITS[1:]},
-        "notes": source.notes,
+        "balance": source.balanced,
+        "pixels": dataclasses.asdict(pixels),
+        "framing": {"origin": "detector" if options.detect else origin},
+        "carved": {"splits": holdout.splits, "seed": holdout.seed} if holdout.splits else None,
+        "groups": _groups(index, source.group_origin),
+        "found": len(source.samples) + len(source.left_out),
+        "skipped": len(unusable),
+        "left_out": dict(Counter(sample.left_out for sample in source.left_out).most_common()),
+        **_copies(index),
+        "notes": [storable(note) for note in source.notes],
         "index_sha256": sha256_of(folder / INDEX_FILE),
-        "shards": sorted(
-            (shard.record for shard in job.shards if shard.rows), key=lambda record: record["name"]
-        ),
+        "shards": [record for _, record in sorted(job.records.items()) if record["count"]],
     }
     write_json(folder / MANIFEST_FILE, sealed(manifest))
     packed = Pack(folder)
     if framing := _framing(packed, detector):
-        write_json(
-            folder / MANIFEST_FILE, sealed(manifest | {"framing": manifest["framing"] | framing._asdict()})
-        )
+        manifest["framing"] |= framing._asdict()
     summary.write_contact_sheet(packed)
+    manifest["files"] = {name: sha256_of(folder / name) for name in (SKIPPED_FILE, CONTACT_SHEET_FILE)}
+    write_json(folder / MANIFEST_FILE, sealed(manifest))
+
+
+def _holdout(samples: Sequence[Sample], balanced: bool, options: PackOptions) -> Holdout:
+    given = {sample.split or "train" for sample in samples}
+    lacking: tuple[str, ...] = ()
+    if "train" in given and "val" not in given:
+        lacking = ("val",) if "test" in given else ("val", "test")
+    if not lacking and (idle := sorted(options.given() & {"seed", "val_fraction"})):
+        raise UserError(
+            f"{flag(idle[0])} does not apply, because the source has its own splits and none is carved. "
+            "Leave it out, or carve new splits with --resplit."
+        )
+    sizes = Counter(sample.label for sample in samples if sample.split in (None, "train"))
+    return Holdout(lacking, sizes, options.val_fraction or VAL_FRACTION, balanced, options.seed or 0)
+
+
+def _check_classes(classes: Sequence[str], training_counts: Mapping[str, int]) -> None:
+    """`training_counts` is empty for a pack that is only for scoring."""
+    if not 2 <= len(classes) <= MAX_CLASSES:
+        raise UserError(
+            f"A pack needs 2 to {MAX_CLASSES:,} classes, but this one would have {len(classes):,} "
+            f"({some(classes)}). Check that the right folders or column hold the labels, and any --classes."
+        )
+    if training_counts and (empty := [name for name in classes if not training_counts[name]]):
+        raise UserError(
+            f"The class {some(empty, 8)} is empty in train. Add training images for it, check its spelling, "
+            f"or drop it with --classes 'all,-{empty[0]}'."
+        )
+
+
+def _check_val(counts: Mapping[str, int], source: Source) -> None:
+    if any(counts.values()):
+        return
+    if source.group_origin:
+        raise UserError(
+            f"There are too few groups (from {source.group_origin}) to hold one out for val and still train "
+            "on each class. Add images of more people, or let a group be in several splits with --no-groups."
+        )
+    raise UserError("Too few distinct images to hold any out for val. Add more images to each class.")
+
+
+def _groups(index: pa.Table, origin: str | None) -> dict[str, Any] | None:
+    if not origin:
+        return None
+    grouped = index.filter(index["group"].is_valid())
+    names = {
+        split: set(grouped.filter(pc.equal(grouped["split"], split))["group"].unique().to_pylist())
+        for split in SPLITS
+    }
+    everyone = sorted(set().union(*names.values()))
+    return {
+        "origin": storable(origin),
+        "count": len(everyone),
+        "examples": everyone[:3],
+        "ungrouped_images": len(index) - len(grouped),
+        "by_split": {split: len(names[split]) for split in SPLITS},
+        "also_in_train": {split: len(names[split] & names["train"]) for split in SPLITS[1:]},
+    }
+
+
+def _copies(index: pa.Table) -> dict[str, dict[str, int]]:
+    pictures, near = index["picture"].to_numpy(), index["copy_of_train"].to_numpy()
+    rows = {split: pc.equal(index["split"], split).to_numpy() for split in SPLITS}
+    exact = np.isin(pictures, pictures[rows["train"]])
+    return {
+        key: {split: int(copies[rows[split]].sum()) for split in SPLITS[1:]}
+        for key, copies in (("copies_of_train", near), ("exact_copies_of_train", exact))
+    }
 
 
 def _detector(options: PackOptions) -> Path | None:
@@ -136,81 +200,11 @@ def _detector(options: PackOptions) -> Path | None:
 def _framing(packed: Pack, detector: Path | None) -> faces.Framing | None:
     if packed.manifest["framing"]["origin"] == "detector":
         return faces.DETECTED_FRAMING
-    if packed.manifest["dataset"] in ("ferplus", "fer2013"):
+    if packed.manifest["dataset"] in _FER2013_IMAGES:
         return faces.FER2013_FRAMING
-    return (
-        faces.measure_framing(packed.split("train").sample(faces.FRAMING_SAMPLE), detector)
-        if detector
-        else None
-    )
-
-
-class _Job:
-    """The shards written so far, and the images skipped."""
-
-    def __init__(self, source: Source, options: PackOptions, on_progress: OnProgress) -> None:
-        self.samples, self.max_skipped, self.on_progress = source.samples, options.max_skipped, on_progress
-        self.shards: list[Written] = []
-        self.skipped: dict[int, str] = {}
-        self.shards_per_split: Counter[str] = Counter()
-        self.stored = 0
-
-    def skip(self, reasons: dict[int, str]) -> None:
-        self.skipped |= reasons
-        if 100 * len(self.skipped) > self.max_skipped * len(self.samples):
-            examples = (f"{self.samples[position].source}: {why}" for position, why in self.skipped.items())
-            raise UserError(
-                f"At least {len(self.skipped):,} of {len(self.samples):,} images cannot be used, more than "
-                f"{self.max_skipped:g}% ({some(examples)}). Check that the download is whole and the paths "
-                "are right, or allow it with --max-skipped PERCENT."
-            )
-
-    def write(
-        self,
-        parallel_map: Callable[..., Iterable[Any]],
-        writer: ShardWriter,
-        splits: dict[str, list[Numbered]],
-        withhold: frozenset[int] = frozenset(),
-    ) -> dict[int, int]:
-        """Writes the samples whose pictures are not in `withhold`; returns the pictures of the others."""
-        tasks = []
-        for split, samples in splits.items():
-            for start in range(0, len(samples), SAMPLES_PER_SHARD):
-                name = f"{split}-{self.shards_per_split[split]:05d}.tar"
-                self.shards_per_split[split] += 1
-                tasks.append((name, split, samples[start : start + SAMPLES_PER_SHARD], withhold))
-        withheld: dict[int, int] = {}
-        for shard in parallel_map(writer.write, *zip(*tasks, strict=True)) if tasks else ():
-            self.skip(shard.skipped)
-            self.shards.append(shard)
-            withheld |= shard.withheld
-            self.stored += len(shard.rows)
-            self.on_progress(self.stored + len(self.skipped), len(self.samples))
-        return withheld
-
-
-def _by_split(source: Source) -> dict[str, list[Numbered]]:
-    usable = [(position, sample) for position, sample in enumerate(source.samples) if not sample.problem]
-    outside = [sample.source for _, sample in usable if not sample.split]
-    if outside and len(outside) < len(usable):
-        raise UserError(
-            f"Some images belong to train, val or test, but {len(outside):,} belong to none "
-            f"({some(outside)}). Give every image a split, or none."
-        )
-    return {split: [item for item in usable if (item[1].split or "train") == split] for split in SPLITS}
-
-
-def _check_classes(classes: Sequence[str], training_counts: dict[str, int]) -> None:
-    if not 2 <= len(classes) <= MAX_CLASSES:
-        raise UserError(
-            f"A pack needs 2 to {MAX_CLASSES:,} classes, but this source has {len(classes):,} "
-            f"({some(classes)}). Check that the right folders or column hold the labels."
-        )
-    if empty := [name for name in classes if not training_counts[name]]:
-        raise UserError(
-            f"The class {some(empty, 8)} is empty in train. Add training images for it, or remove it "
-            "from the other splits; check its spelling too."
-        )
+    if not detector:
+        return None
+    return faces.measure_framing(summary.shown_split(packed).sample(faces.FRAMING_SAMPLE), detector)
 
 
 def _pixel_format(samples: Sequence[Sample], limit: int) -> PixelFormat:
@@ -225,31 +219,3 @@ def _pixel_format(samples: Sequence[Sample], limit: int) -> PixelFormat:
         if size == limit and not grey:
             break
     return PixelFormat(size, grey)
-
-
-@contextmanager
-def _workers(asked: int | None, images: int) -> Iterator[Callable[..., Iterable[Any]]]:
-    """An ordered `map`, over processes where there is enough work for them."""
-    count = asked or min(usable_cores(), 32, images // (4 * SAMPLES_PER_SHARD))
-    if count < 2:
-        yield lambda function, *arguments, chunksize=1: map(function, *arguments)
-        return
-    pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _follow_parent)
-    try:
-        yield pool.map
-    except BrokenProcessPool:
-        raise UserError("A packing worker was killed, probably for memory. Try fewer --workers.") from None
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _follow_parent() -> None:
-    """A worker leaves Ctrl-C to its parent, and ends with it."""
-
-    def exit_with_parent() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=exit_with_parent, daemon=True).start()

@@ -6,32 +6,41 @@ import json
 import tarfile
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from hla_vit.config import PixelFormat
 from hla_vit.data.faces import only_face
-from hla_vit.data.images import BadImage, to_pixels
+from hla_vit.data.images import BadImage, fitted
+from hla_vit.data.index import netpbm_header
+from hla_vit.packing.copies import looks_of
+from hla_vit.packing.holdout import Holdout
 from hla_vit.packing.readers.base import Sample
+from hla_vit.text import folded, without_secrets
 
 SAMPLES_PER_SHARD = 1024
+_CHECKSUM = slice(148, 154)  # In a tar header: the sum of its bytes, in octal.
 INDEX_SCHEMA = pa.schema(
     {
         "key": pa.string(),
         "split": pa.string(),
         "label": pa.string(),
         "source": pa.string(),
+        "group": pa.string(),
         "shard": pa.string(),
         "offset": pa.int64(),
         "checksum": pa.uint32(),
         "picture": pa.int64(),
         "original": pa.int64(),
-        "votes": pa.list_(pa.uint8()),
+        "votes": pa.list_(pa.float32()),
     }
 )
+DECODED = np.dtype([("position", np.int64), ("picture", np.int64), ("draw", np.float64), ("stored", bool)])
 
 Numbered = tuple[int, Sample]
 """A sample and its position in the source, which is its key."""
@@ -41,9 +50,25 @@ Numbered = tuple[int, Sample]
 class Written:
     rows: pa.Table
     record: dict[str, Any]
-    skipped: dict[int, str] = field(default_factory=dict)
-    withheld: dict[int, int] = field(default_factory=dict)
-    """The picture of each sample that was left out as a candidate for another split."""
+    skipped: dict[int, str]
+    decoded: np.ndarray
+    """A record of `DECODED` for each usable image, stored or withheld."""
+    looks: bytes
+    """A record of `LOOKS` for each of the same."""
+
+
+def storable(text: str) -> str:
+    """A name as a pack may keep it: valid UTF-8, and without the secrets of a URL."""
+    text = text.encode(errors="backslashreplace").decode()
+    return without_secrets(text) if "://" in text else text
+
+
+def _key(position: int) -> str:
+    return f"{position:08d}"
+
+
+def _hash(content: bytes) -> int:
+    return int.from_bytes(hashlib.sha1(content, usedforsecurity=False).digest()[:8], signed=True)
 
 
 @dataclass(frozen=True)
@@ -53,53 +78,47 @@ class ShardWriter:
     pixels: PixelFormat
     detector: Path | None
 
-    def _decode(self, sample: Sample) -> tuple[bytes, int, int]:
-        """The stored pixels, their hash, and the hash of the original."""
-        whole = sample.open()
-        image = only_face(whole, self.detector) if self.detector else whole
-        pixels = to_pixels(image, self.pixels).tobytes()
-        return pixels, hash_of(pixels), hash_of(b"%d " % whole.width + whole.convert("L").tobytes())
+    def _decode(self, sample: Sample) -> tuple[bytes, int, bytes]:
+        """The pixels to store, the hash of the original, and the face's looks."""
+        image = sample.open()
+        grey = image.convert("L")
+        original = _hash(b"%d " % grey.width + grey.tobytes())
+        if self.detector:
+            image = only_face(image, self.detector)
+            grey = image.convert("L")
+        image = fitted(image, self.pixels)
+        return image.tobytes(), original, looks_of(grey, image)
 
-    def picture(self, sample: Sample) -> int | None:
-        try:
-            return self._decode(sample)[1]
-        except BadImage:
-            return None
-
-    def write(self, name: str, split: str, samples: Sequence[Numbered], withhold: frozenset[int]) -> Written:
-        suffix, magic = ("pgm", "P5") if self.pixels.grey else ("ppm", "P6")
-        header = f"{magic}\n{self.pixels.size} {self.pixels.size}\n255\n".encode()
-        rows, skipped, withheld = [], {}, {}
+    def write(self, name: str, samples: Sequence[Numbered], holdout: Holdout | None) -> Written:
+        """Stores the samples, except those that `holdout` is likely to want."""
+        split, header = name.partition("-")[0], netpbm_header(self.pixels)
+        rows, skipped, decoded, all_looks = [], {}, [], []
         tar = io.BytesIO()
         for position, sample in samples:
             try:
-                pixels, picture, original = self._decode(sample)
+                pixels, original, looks = self._decode(sample)
             except BadImage as error:
                 skipped[position] = str(error)
                 continue
-            if picture in withhold:
-                withheld[position] = picture
+            picture, draw = (
+                _hash(pixels),
+                holdout.draw(folded(sample.group or "") or original) if holdout else 0.0,
+            )
+            withheld = holdout is not None and holdout.is_likely(sample.label, draw)
+            decoded.append((position, picture, draw, not withheld))
+            all_looks.append(looks)
+            if withheld:
                 continue
-            key = f"{position:08d}"
-            source = sample.source.encode(errors="backslashreplace").decode()
-            facts = {"label": sample.label, "source": source} | (
-                {"votes": sample.votes} if sample.votes else {}
-            )
-            offset = _append(tar, f"{key}.{suffix}", header + pixels) + len(header)
-            _append(tar, f"{key}.cls", str(self.classes.index(sample.label)).encode())
-            _append(tar, f"{key}.json", json.dumps(facts).encode())
-            row = (
-                key,
-                split,
-                sample.label,
-                source,
-                name,
-                offset,
-                zlib.crc32(pixels),
-                picture,
-                original,
-                sample.votes,
-            )
+            key, source = _key(position), storable(sample.source)
+            facts: dict[str, Any] = {"label": sample.label, "source": source}
+            if sample.votes:
+                facts["votes"] = sample.votes
+            offset = _append(tar, key, "pgm" if self.pixels.grey else "ppm", header + pixels) + len(header)
+            _append(tar, key, "cls", str(self.classes.index(sample.label)).encode())
+            _append(tar, key, "json", json.dumps(facts).encode())
+            group = sample.group and storable(sample.group)
+            place = (name, offset, zlib.crc32(pixels))
+            row = (key, split, sample.label, source, group, *place, picture, original, sample.votes)
             rows.append(dict(zip(INDEX_SCHEMA.names, row, strict=True)))
         tar.write(bytes(2 * tarfile.BLOCKSIZE))
         content = tar.getbuffer()
@@ -111,18 +130,26 @@ class ShardWriter:
             "bytes": len(content),
             "sha256": hashlib.sha256(content).hexdigest(),
         }
-        return Written(pa.Table.from_pylist(rows, INDEX_SCHEMA), record, skipped, withheld)
+        table = pa.Table.from_pylist(rows, INDEX_SCHEMA)
+        return Written(table, record, skipped, np.array(decoded, DECODED), b"".join(all_looks))
 
 
-def hash_of(content: bytes) -> int:
-    return int.from_bytes(hashlib.sha1(content, usedforsecurity=False).digest()[:8], signed=True)
+@lru_cache(1024)
+def _header(suffix: str, size: int) -> tuple[bytes, int]:
+    """The tar header of key 0, and its checksum less that key's share."""
+    member = tarfile.TarInfo(f"{_key(0)}.{suffix}")
+    member.size = size
+    header = member.tobuf(tarfile.USTAR_FORMAT)
+    return header, int(header[_CHECKSUM], 8) - sum(_key(0).encode())
 
 
-def _append(tar: io.BytesIO, name: str, content: bytes) -> int:
+def _append(tar: io.BytesIO, key: str, suffix: str, content: bytes) -> int:
     """Adds a member with no time or owner, so that packs repeat; returns its content's offset."""
-    member = tarfile.TarInfo(name)
-    member.size = len(content)
-    tar.write(member.tobuf(tarfile.USTAR_FORMAT))
+    # Making each header with tarfile would take a tenth of the time of packing.
+    template, checksum = _header(suffix, len(content))
+    header = bytearray(key.encode() + template[len(key) :])
+    header[_CHECKSUM] = b"%06o" % (checksum + sum(key.encode()))
+    tar.write(header)
     offset = tar.tell()
     tar.write(content)
     tar.write(bytes(-len(content) % tarfile.BLOCKSIZE))

@@ -1,27 +1,79 @@
 """AffectNet's two releases, and the protocol that papers apply to them."""
 
 import io
-import math
 import posixpath
+import re
 from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 
-from hla_vit.data.images import IMAGE_SUFFIXES, Box
 from hla_vit.errors import UserError
-from hla_vit.packing.labels import EXPRESSIONS, ORDERS, number, split_in
-from hla_vit.packing.readers.base import PackOptions, Sample, Source
-from hla_vit.packing.readers.tree import ImageFinder, Tree
-from hla_vit.packing.tables import Row, cell, column_key, is_table, read_rows
+from hla_vit.packing.labels import ORDERS, number, parse_order
+from hla_vit.packing.readers.base import PackOptions, Reader, Sample, Source
+from hla_vit.packing.readers.boxes import to_box
+from hla_vit.packing.readers.finder import ImageFinder
+from hla_vit.packing.readers.tree import Tree
+from hla_vit.packing.splits import split_in
+from hla_vit.packing.tables import Row, cell, column_key, filled_width, names_an_image, read_rows, table_kind
+from hla_vit.registry import register
 
 LIST_FILE = r"(training|validation)\.csv"
+_ANNOTATION = "_exp.npy"
 _COLUMNS = "subdirectoryfilepath facex facey facewidth faceheight faciallandmarks expression".split()
 
 
-def list_files(tree: Tree) -> list[str]:
+@register("reader", "affectnet")
+class AffectNet(Reader):
+    rank = 1
+    options = ("images",)
+    names_dataset = True
+
+    def recognises(self, tree: Tree, options: PackOptions) -> bool:
+        if _is_later_release(tree):
+            return True
+        return bool((tree.images or options.images or tree.single_file) and _list_files(tree))
+
+    def read(self, tree: Tree, options: PackOptions) -> Source:
+        if not _is_later_release(tree):
+            return Source("affectnet", _first_release(tree, options), ORDERS["affectnet"])
+        if options.images:
+            raise UserError("--images does not apply to AffectNet's later release. Leave it out.")
+        return Source("affectnet", _later_release(tree), ORDERS["affectnet"])
+
+    def adopt(self, source: Source, tree: Tree, options: PackOptions) -> None:
+        """Keeps seven expressions, and makes the released validation set the test set, as papers do."""
+        name = tree.root.name + (tree.single_file or tree.name)
+        is_named = "affectnet" in column_key(name)
+        # Other datasets are often renumbered in AffectNet's order, so the order alone proves nothing.
+        is_copy = (
+            options.labels
+            and parse_order(options.labels) is ORDERS["affectnet"]
+            and (
+                is_named
+                or all(re.search(r"(train|val)_set/images/", sample.source) for sample in source.samples)
+            )
+        )
+        if not (is_copy or "affectnet" in (source.dataset, options.format)):
+            if is_named:
+                source.notes.append(
+                    "This looks like a copy of AffectNet. Most copies are small subsets, whose scores are "
+                    "not AffectNet scores. --format affectnet applies its protocol and compares the counts."
+                )
+            return
+        source.dataset, source.order = "affectnet", source.order or ORDERS["affectnet"]
+        source.default_classes, source.balanced, source.is_ungrouped = "7", True, True
+        if "val" in (splits := {sample.split for sample in source.samples}) and "test" not in splits:
+            source.samples = [
+                sample._replace(split="test") if sample.split == "val" else sample
+                for sample in source.samples
+            ]
+            source.notes.append("AffectNet's released validation set is the test split, as in the papers.")
+
+
+def _list_files(tree: Tree) -> list[str]:
     """The first release's lists. Copies may have other names, and must still be cropped by their boxes."""
-    names = tree.named(LIST_FILE) or list(filter(is_table, tree.names))
+    names = tree.named(LIST_FILE) or [name for name in tree.tables if table_kind(name) in ("csv", "tsv")]
     return [name for name in names if _has_boxes(Path(tree.path(name)))]
 
 
@@ -33,83 +85,63 @@ def _has_boxes(path: Path) -> bool:
 
 
 def _starts_list(row: Row) -> bool:
-    headerless = len(row) in range(7, 10) and row[0].lower().endswith(IMAGE_SUFFIXES)
+    headerless = filled_width(row) in range(7, 10) and names_an_image(row[0])
     return set(_COLUMNS[:5]) <= set(map(column_key, row)) or (
         headerless and (";" in row[5] or row[5] == "NULL")
     )
 
 
-def _box(cells: Row) -> Box | None:
-    try:
-        left, top, width, height = map(float, cells)
-    except ValueError:
-        return None
-    return (left, top, left + width, top + height) if math.isfinite(left + top + width + height) else None
-
-
-def read_first_release(tree: Tree, options: PackOptions) -> Source:
-    pictures = tree.with_images(options.images, "manually_annotated_file_lists")
-    finder = ImageFinder(pictures)
+def _first_release(tree: Tree, options: PackOptions) -> list[Sample]:
+    finder = ImageFinder(tree.with_images(options.images, "manually_annotated_file_lists"))
     samples = []
-    for listing in {posixpath.basename(name): name for name in reversed(list_files(tree))}.values():
+    for listing in {posixpath.basename(name): name for name in reversed(_list_files(tree))}.values():
         columns, split = list(range(len(_COLUMNS))), split_in(listing)
-        for _, row in read_rows(Path(tree.path(listing)), _starts_list, "header or row of AffectNet's list"):
+        rows = read_rows(Path(tree.path(listing)), _starts_list, "header or row of AffectNet's list")
+        for line, row in rows:
             if _COLUMNS[0] in (keys := [column_key(text[:30]) for text in row]):
                 columns = [keys.index(name) if name in keys else len(keys) for name in _COLUMNS]
                 continue
             written, *edges, _landmarks, label = (cell(row, column) for column in columns)
-            found, box = finder.find(written), _box(edges)
-            problem = "missing file" if not found else None if box else "no face box"
-            source = "/".join((found or written).split("/")[-2:])
-            samples.append(Sample(source, split, label, pictures.path(found or ""), box, problem=problem))
-    samples.sort(key=lambda sample: sample.split or "")
-    return Source("affectnet", samples, ORDERS["affectnet"])
+            (name, path), box = finder.find(written), to_box(edges, "xywh")
+            problem = (
+                "missing file" if not path else "no face box" if not box else None if label else "no label"
+            )
+            source = "/".join(name.split("/")[-2:])
+            samples.append(Sample(source, split, label, path or "", box, problem=problem, line=line))
+    return sorted(samples, key=lambda sample: sample.split or "")
+
+
+def _is_later_release(tree: Tree) -> bool:
+    return any(name.lower().endswith(_ANNOTATION) for name in tree.names)
 
 
 @lru_cache(64)
-def _expression(content: bytes) -> int | None:
+def _expression(content: bytes) -> str:
     """Cached because the 290,000 files have only a few distinct contents."""
     try:
-        return number(str(np.load(io.BytesIO(content), allow_pickle=False).astype(str).item()))
+        value = number(str(np.load(io.BytesIO(content), allow_pickle=False).astype(str).item()))
     except (ValueError, EOFError):
-        return None
+        return ""
+    return "" if value is None else str(value)
 
 
-def read_later_release(tree: Tree, options: PackOptions) -> Source:
+def _later_release(tree: Tree) -> list[Sample]:
+    def sample(image: str, label: str, problem: str | None) -> Sample:
+        folder, _, file = image.rpartition("/")
+        split = split_in(folder) or split_in(root)
+        # Ids repeat between the two sets.
+        return Sample(
+            f"{split or 'train'}_set/images/{file}", split, label, tree.path(image), problem=problem
+        )
+
     images = {name.rpartition(".")[0].lower(): name for name in tree.images if "images/" in name.lower()}
-    samples = []
-    for annotation in tree.ending("_exp.npy"):
+    samples, root = [], tree.name
+    for annotation in tree.ending(_ANNOTATION):
         folder, _, file = annotation.rpartition("/")
-        stem = posixpath.join(folder.rpartition("/")[0], "images", file[: -len("_exp.npy")])
+        stem = f"{folder.rpartition('/')[0]}/images/{file[: -len(_ANNOTATION)]}".lstrip("/")
         with open(tree.path(annotation), "rb", buffering=0) as stream:
             label = _expression(stream.read())
         image = images.pop(stem.lower(), None)
-        problem = "missing file" if not image else "unreadable _exp.npy" if label is None else None
-        samples.append(
-            _later_sample(tree, image or f"{stem}.jpg", "" if label is None else str(label), problem)
-        )
-    samples += [_later_sample(tree, image, "", "no _exp.npy") for image in images.values()]
-    return Source("affectnet", samples, ORDERS["affectnet"])
-
-
-_split_of_folder = lru_cache(64)(split_in)
-
-
-def _later_sample(tree: Tree, image: str, label: str, problem: str | None) -> Sample:
-    folder, _, file = image.rpartition("/")
-    split = _split_of_folder(f"{tree.root.name}/{folder}")
-    # Ids repeat between the two sets.
-    return Sample(f"{split or 'train'}_set/images/{file}", split, label, tree.path(image), problem=problem)
-
-
-def apply_protocol(source: Source, options: PackOptions) -> None:
-    """Keeps 7 or 8 expressions, and makes the released validation set the test set, as papers do."""
-    wanted = {"", *EXPRESSIONS[: options.classes]}  # An unlabelled image stays, to be listed as skipped.
-    kept = [sample for sample in source.samples if sample.label in wanted]
-    if left_out := len(source.samples) - len(kept):
-        hint = " (--classes 8 keeps contempt)" if options.classes == 7 else ""
-        source.notes.append(f"{left_out:,} images outside the {options.classes} classes are left out{hint}.")
-    if (splits := {sample.split for sample in kept}) >= {"val"} and "test" not in splits:
-        kept = [sample._replace(split="test") if sample.split == "val" else sample for sample in kept]
-        source.notes.append("AffectNet's released validation set is the test split, as in the papers.")
-    source.samples, source.label_rule = kept, f"{options.classes} classes"
+        problem = "missing file" if not image else None if label else "unreadable _exp.npy"
+        samples.append(sample(image or f"{stem}.jpg", label, problem))
+    return samples + [sample(image, "", "no _exp.npy") for image in images.values()]

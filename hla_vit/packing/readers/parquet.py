@@ -1,66 +1,92 @@
 """Hugging Face's Parquet files: encoded images, integer labels, and names in the schema's metadata."""
 
 import json
+from collections.abc import Iterator
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from hla_vit.errors import UserError, first_line, some
-from hla_vit.packing.labels import split_in, split_name
-from hla_vit.packing.readers.base import PackOptions, Sample, Source, Spill
-from hla_vit.packing.readers.table import find_column
+from hla_vit.packing.readers.base import COLUMN_OPTIONS, PackOptions, Reader, Sample, Source, Spill
+from hla_vit.packing.readers.columns import Locate, Table, find_column, read_tables
 from hla_vit.packing.readers.tree import Tree
+from hla_vit.packing.tables import Row, Rows, as_text
+from hla_vit.registry import register
 
 
-def _class_names(schema: pa.Schema, column: str) -> list[str]:
+def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
+    """Each file has names of its own, and their order may differ."""
     metadata = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
-    return metadata.get("info", {}).get("features", {}).get(column, {}).get("names", [])
+    features = metadata.get("info", {}).get("features", {})
+    return {
+        column: feature.get("names", []) for column, feature in features.items() if isinstance(feature, dict)
+    }
 
 
-def _read_file(tree: Tree, name: str, options: PackOptions, spill: Spill) -> list[Sample]:
-    file = pq.ParquetFile(tree.path(name))
+def _cell(value: Any, names: list[str]) -> str:
+    if isinstance(value, int) and 0 <= value < len(names):
+        return names[value]
+    return "" if value == -1 or isinstance(value, bytes | dict) else as_text(value)
+
+
+def _open_table(file: pq.ParquetFile, name: str, options: PackOptions, spill: Spill) -> tuple[Table, Locate]:
     headings = file.schema_arrow.names
-    image = find_column("path", headings, options.path_column, name)
-    label = find_column("label", headings, options.label_column, name)
-    split = find_column("split", headings, options.split_column, name)
-    if image is None or label is None:
-        raise UserError(f"{name} has the columns {some(headings, 8)}. Give --path-column and --label-column.")
-    # Each file has names of its own, and their order may differ.
-    names = [] if options.labels else _class_names(file.schema_arrow, headings[label])
-    samples: list[Sample] = []
-    split_of_file = split_in(name)
-    for batch in file.iter_batches(
-        256, columns=[headings[i] for i in (image, label, split) if i is not None]
-    ):
-        for row in batch.to_pylist():
-            picture, value = row[headings[image]], row[headings[label]]
-            if not isinstance(picture, dict):
-                picture = {"path" if isinstance(picture, str) else "bytes": picture}
-            if isinstance(value, int) and 0 <= value < len(names):
-                value = names[value]
-            unlabelled = value in (None, -1)
-            samples.append(
-                Sample(
-                    picture.get("path") or f"{name}/{len(samples)}",
-                    split_of_file if split is None else split_name(str(row[headings[split]])),
-                    "" if unlabelled else str(value),
-                    spill.add(picture["bytes"]) if picture.get("bytes") else "",
-                    problem="no label" if unlabelled else None if picture.get("bytes") else "no image bytes",
-                )
-            )
-    return samples
+    encoded = [index for index, field in enumerate(file.schema_arrow) if "binary" in str(field.type)]
+    image = (
+        encoded[0]
+        if len(encoded) == 1 and not options.path_column
+        else find_column("path", headings, options.path_column, name)
+    )
+    if image is None:
+        raise UserError(f"{name} has the columns {some(headings, 8)}. Name the images' with --path-column.")
+    names = {} if options.labels else _class_names(file.schema_arrow)
+    images: list[Sample] = []
+
+    def rows() -> Rows:
+        """The image's cell is its position in `images`."""
+        for batch in file.iter_batches(256):
+            for record in batch.to_pylist():
+                picture = record[headings[image]]
+                if not isinstance(picture, dict):
+                    picture = {"path" if isinstance(picture, str) else "bytes": picture}
+                row = [_cell(value, names.get(heading, [])) for heading, value in record.items()]
+                row[image], content = str(len(images)), picture.get("bytes")
+                source = picture.get("path") or f"{name}/{len(images)}"
+                if isinstance(content, bytes) and content:
+                    images.append(Sample(source, None, "", spill.add(content)))
+                else:
+                    images.append(Sample(source, None, "", "", problem="no image bytes"))
+                yield len(images), row
+
+    def locate(row: Row, split: str | None) -> Sample:
+        return images[int(row[image])]
+
+    return Table(name, headings, rows(), options, image), locate
 
 
-def read(tree: Tree, options: PackOptions) -> Source:
-    source = Source("parquet", [])
-    with Spill(tree.scratch) as spill:
-        for name in tree.ending(".parquet"):
+@register("reader", "parquet")
+class Parquet(Reader):
+    rank = 26
+    options = COLUMN_OPTIONS
+
+    def _files(self, tree: Tree) -> list[str]:
+        return [name for name in tree.others if name.lower().endswith(".parquet")]
+
+    def recognises(self, tree: Tree, options: PackOptions) -> bool:
+        return bool(self._files(tree))
+
+    def read(self, tree: Tree, options: PackOptions) -> Source:
+        name = ""
+
+        def tables(spill: Spill) -> Iterator[tuple[Table, Locate]]:
+            nonlocal name
+            for name in self._files(tree):
+                with tree.container(name).open("rb") as stream:  # Arrow takes only UTF-8 paths.
+                    yield _open_table(pq.ParquetFile(stream), name, options, spill)
+
+        with Spill(tree.scratch) as spill:
             try:
-                samples = _read_file(tree, name, options, spill)
+                return read_tables("parquet", tables(spill), options)
             except (pa.ArrowException, OSError) as error:
                 raise UserError(f"Cannot read {name}: {first_line(error)} Download it again.") from error
-            if any(sample.label for sample in samples):
-                source.samples += samples
-            else:
-                source.notes.append(f"{name} has no labels and is left out.")
-    return source

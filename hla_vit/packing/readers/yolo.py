@@ -7,9 +7,10 @@ import yaml
 
 from hla_vit.errors import UserError, first_line
 from hla_vit.packing.labels import number
-from hla_vit.packing.readers.base import PackOptions, Sample, Source
-from hla_vit.packing.readers.folders import split_and_rest
+from hla_vit.packing.readers.base import PackOptions, Reader, Sample, Source
+from hla_vit.packing.readers.boxes import is_relative, to_box
 from hla_vit.packing.readers.tree import Tree
+from hla_vit.registry import register
 
 NAMES_FILE = r"data(set)?\.ya?ml"
 
@@ -27,31 +28,35 @@ def _class_order(tree: Tree) -> dict[int, str] | None:
     return None
 
 
-def _faces(face: Sample, lines: list[str]) -> list[Sample]:
-    samples = []
-    for index, line in enumerate(lines):
-        label, *rest = line.split()
-        named = face._replace(source=face.source + f"#{index}" * (len(lines) > 1))
-        try:
-            x, y, width, height = map(float, rest)
-        except ValueError:
-            width = 0
-        if number(label) is None or not (0 < width <= 2 and 0 < height <= 2 and 0 <= x <= 1 and 0 <= y <= 1):
-            samples.append(named._replace(problem="its label is not 'class x y width height'"))
-        else:
-            box = (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
-            samples.append(named._replace(label=label, box=box, box_is_relative=True))
-    return samples or [face._replace(problem="no label")]
+def _face(photo: Sample, line: int, text: str) -> Sample:
+    label, *edges = text.split()
+    box = to_box(edges, "cxcywh")
+    if number(label) is None or not box or not is_relative(box):
+        return photo._replace(problem="its label is not 'class x y width height'", line=line)
+    return photo._replace(label=label, box=box, box_is_relative=True, line=line)
 
 
-def read(tree: Tree, options: PackOptions) -> Source:
-    label_files = {name.lower(): name for name in tree.ending(".txt")}
-    samples = []
-    for image in tree.images:
-        if not (match := re.fullmatch(r"(.*/|)images/(.*)\.\w+", image.lower())):
-            continue
-        labels = label_files.get(f"{match[1]}labels/{match[2]}.txt")
-        text = Path(tree.path(labels)).read_text("utf-8-sig", "replace") if labels else ""
-        face = Sample(image, split_and_rest(image.rpartition("/")[0])[0], "", tree.path(image))
-        samples += _faces(face, [line for line in text.splitlines() if line.strip()])
-    return Source("yolo", samples, _class_order(tree))
+@register("reader", "yolo")
+class Yolo(Reader):
+    rank = 15
+
+    def recognises(self, tree: Tree, options: PackOptions) -> bool:
+        labels = {name.lower() for name in tree.tables}
+        return any(_label_file(image) in labels for image in tree.images) if labels else False
+
+    def read(self, tree: Tree, options: PackOptions) -> Source:
+        label_files = {name.lower(): name for name in tree.tables}
+        samples = []
+        for image in filter(_label_file, tree.images):
+            labels = label_files.get(_label_file(image))
+            text = Path(tree.path(labels)).read_text("utf-8-sig", "replace") if labels else ""
+            photo = Sample(image, None, "", tree.path(image))
+            faces = [_face(photo, line, row) for line, row in enumerate(text.splitlines(), 1) if row.strip()]
+            samples += faces or [photo._replace(problem="no label")]
+        return Source("yolo", samples, _class_order(tree))
+
+
+def _label_file(image: str) -> str:
+    """In lower case; empty for an image outside `images/`."""
+    match = re.fullmatch(r"(.*/|)images/(.*)\.\w+", image.lower())
+    return f"{match[1]}labels/{match[2]}.txt" if match else ""

@@ -1,0 +1,158 @@
+"""Finds copies of a picture, also those that were resized, recompressed, brightened or slightly shifted.
+
+Two images are near copies when the gradients of their small grey thumbnails point the same way and their
+colours agree. Candidate pairs come from locality-sensitive hashing, so the time grows with the number of
+images and not with its square.
+"""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from PIL import Image
+
+SIDE, _COLOUR_SIDE = 24, 4
+LOOKS = np.dtype([("grey", np.uint8, (SIDE, SIDE)), ("colours", np.uint8, (_COLOUR_SIDE**2, 3))])
+
+# In FERPlus, different photos begin to pair up below 0.75. Different people in CK+ reach 0.81.
+_MIN_COSINE = 0.8
+_MAX_TINT_GAP = 12
+# Drawings and studio shots may all resemble each other. Such look-alikes must agree far more closely.
+_LOOK_ALIKE, _LOOK_ALIKE_COSINE, _LOOK_ALIKE_CLUSTER = 0.6, 0.97, 16
+_LOOK_ALIKE_GREY_GAP, _LOOK_ALIKE_COLOUR_GAP = 4, 8
+_FLAT = 8  # The length of the gradients of an image that shows nothing.
+_ALL_PAIRS_UP_TO, _ROUNDS, _BUCKET, _LARGEST_BUCKET, _BATCH = 2048, 12, 128, 512, 4096
+
+
+def looks_of(grey: Image.Image, image: Image.Image) -> bytes:
+    """A record of `LOOKS`, from a face in grey and the same face at any size."""
+    thumbnail = grey.resize((SIDE, SIDE), Image.Resampling.BILINEAR, reducing_gap=2)
+    colours = image.resize((_COLOUR_SIDE, _COLOUR_SIDE), Image.Resampling.BOX, reducing_gap=1)
+    return thumbnail.tobytes() + colours.convert("RGB").tobytes()
+
+
+def linked(count: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """A number for each of `count` items, equal for those that the pairs join, however indirectly."""
+    if np.array_equal(first, second):
+        return np.arange(count)
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    graph = coo_array((np.ones(len(first), bool), (first, second)), (count, count))
+    return connected_components(graph, directed=False)[1]
+
+
+def first_equal(values: np.ndarray) -> np.ndarray:
+    """For each value, the position at which it first occurs."""
+    _, first, inverse = np.unique(values, return_index=True, return_inverse=True)
+    return first[inverse]
+
+
+def find_copies(pictures: np.ndarray, looks: np.ndarray) -> np.ndarray:
+    """A number for each image, shared by its exact and near copies. `pictures` are hashes of the pixels."""
+    count, exact = len(pictures), first_equal(pictures)
+    sketches, look_alike = _sketches(looks["grey"])
+    rows = np.flatnonzero((exact == np.arange(count)) & sketches.any(1))
+    clusters = exact
+    for first, second in _candidate_pairs(sketches, rows):
+        apart = clusters[first] != clusters[second]
+        first, second = first[apart], second[apart]
+        near = np.zeros(len(first), bool)
+        for start in range(0, len(first), _BATCH):
+            one, other = first[start : start + _BATCH], second[start : start + _BATCH]
+            near[start : start + _BATCH] = _are_near(
+                looks[one], looks[other], look_alike[one] & look_alike[other]
+            )
+        clusters = linked(count, clusters[first[near]], clusters[second[near]])[clusters]
+    # A long chain of look-alikes is a style of drawing, not a picture.
+    chains = np.bincount(clusters[rows], look_alike[rows], count) > _LOOK_ALIKE_CLUSTER
+    return np.where(chains[clusters], count + exact, clusters)
+
+
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    """Of length 1, or 0 for a flat image."""
+    lengths = np.sqrt(np.einsum("ij,ij->i", vectors, vectors))[:, None]
+    return vectors / np.where(lengths > _FLAT, lengths, np.inf)
+
+
+def _gradients(thumbnails: np.ndarray) -> np.ndarray:
+    """The thumbnails in a basis in which their dot product is that of their gradients, coarsest terms first.
+
+    That basis is the cosine transform's, with each term weighted by its frequency.
+    """
+    steps = np.arange(SIDE, dtype=np.float32)
+    transform = np.cos(np.pi * np.outer(steps, steps + 0.5) / SIDE)
+    transform /= np.linalg.norm(transform, axis=1, keepdims=True)
+    squares = 2 - 2 * np.cos(np.pi * steps / SIDE)
+    weights = np.sqrt(np.add.outer(squares, squares)).ravel()
+    terms = (transform @ thumbnails.astype(np.float32) @ transform.T).reshape(len(thumbnails), SIDE**2)
+    return (terms * weights).take(np.argsort(weights, kind="stable"), 1)
+
+
+def _sketches(thumbnails: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A short vector for each image, and whether the image resembles most of the others."""
+    band = slice(16, 112)  # Coarser terms are common to all faces, and finer ones are upset by a shift.
+    sketches = np.empty((len(thumbnails), band.stop - band.start), np.float32)
+    look_alike = np.empty(len(thumbnails), bool)
+    others = _unit(_gradients(thumbnails[np.random.RandomState(0).permutation(len(thumbnails))[:32]]))
+    for start in range(0, len(thumbnails), _BATCH):
+        gradients = _gradients(thumbnails[start : start + _BATCH])
+        sketches[start : start + _BATCH] = _unit(gradients[:, band])
+        # A light face on a dark ground resembles a dark one on a light ground.
+        resembled = np.abs(_unit(gradients) @ others.T) > _LOOK_ALIKE
+        look_alike[start : start + _BATCH] = resembled.mean(1) > 0.5
+    return sketches, look_alike
+
+
+def _buckets(sketches: np.ndarray, rows: np.ndarray, seed: int) -> Iterator[np.ndarray]:
+    """Cross-polytope hashing: rows share a bucket if they lie nearest to the same two random directions."""
+    count = math.ceil(math.sqrt(len(rows) / _BUCKET) / 2)
+    random, centre = np.random.RandomState(seed), sketches[:: 1 + len(sketches) // _BATCH].mean(0)
+    keys = np.zeros(len(sketches), np.int64)
+    for _ in range(2):
+        directions = np.linalg.qr(random.randn(sketches.shape[1], count))[0].astype(np.float32)
+        directions = np.hstack([directions, -directions])
+        along = sketches @ directions
+        along -= centre @ directions
+        keys = keys * directions.shape[1] + along.argmax(1)
+    ordered = rows[np.lexsort((along[rows, 0], keys[rows]))]
+    for bucket in np.split(ordered, np.flatnonzero(np.diff(keys[ordered])) + 1):
+        for start in range(0, len(bucket), _LARGEST_BUCKET):
+            yield bucket[start : start + _LARGEST_BUCKET]
+
+
+def _candidate_pairs(sketches: np.ndarray, rows: np.ndarray) -> Iterator[np.ndarray]:
+    """Batches, as (2, pair), of rows with similar sketches."""
+    few = len(rows) <= _ALL_PAIRS_UP_TO
+    for seed in range(1 if few else _ROUNDS):
+        pairs, pending = [], 0
+        for bucket in [rows] if few else _buckets(sketches, rows, seed):
+            vectors = sketches[bucket]
+            first, second = np.divmod(np.flatnonzero(vectors @ vectors.T > _MIN_COSINE), len(bucket) or 1)
+            pairs.append(bucket[np.stack([first, second])[:, first < second]])
+            pending += pairs[-1].shape[1]
+            if pending > 100 * _BATCH:
+                yield np.hstack(pairs)
+                pairs, pending = [], 0
+        if pending:
+            yield np.hstack(pairs)
+
+
+def _are_near(first: np.ndarray, second: np.ndarray, look_alikes: np.ndarray) -> np.ndarray:
+    """For pairs of `LOOKS`."""
+
+    def size(values: np.ndarray) -> np.ndarray:
+        return np.sqrt(np.square(values).mean((1, 2)))
+
+    colours = [looks["colours"].astype(np.float32) for looks in (first, second)]
+    tints = [each - each.mean(2, keepdims=True) for each in colours]
+    either_grey = np.minimum(size(tints[0]), size(tints[1])) < 1
+    near = np.where(
+        look_alikes,
+        size(colours[0] - colours[1]) <= np.where(either_grey, _LOOK_ALIKE_GREY_GAP, _LOOK_ALIKE_COLOUR_GAP),
+        either_grey | (size(tints[0] - tints[1]) <= _MAX_TINT_GAP),
+    )
+    gradients = [_unit(_gradients(looks["grey"][near])) for looks in (first, second)]
+    least = np.where(look_alikes[near], _LOOK_ALIKE_COSINE, _MIN_COSINE)
+    near[near] = np.einsum("ij,ij->i", *gradients) >= least
+    return near

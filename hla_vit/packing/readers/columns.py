@@ -1,0 +1,294 @@
+"""What the columns of a table mean. Label files, pixel tables and Parquet files all come through here."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from itertools import chain, islice
+
+from hla_vit.errors import UserError, some
+from hla_vit.packing.labels import EXPRESSIONS, canonical, expression_in, number, words
+from hla_vit.packing.readers.base import PackOptions, Sample, Source
+from hla_vit.packing.readers.boxes import find_box_columns, is_relative, refuse_unnamed_boxes
+from hla_vit.packing.splits import places, split_in, split_name
+from hla_vit.packing.tables import Row, Rows, cell, column_key, filled_width, names_an_image
+
+HEADINGS = {
+    "path": "path pth file filename filepath image img imagepath imgpath imagename imgname "
+    "imagefile photo picture",
+    "label": "label labels expression emotion class classname category target expressionlabel emotionlabel",
+    "split": "split set usage subset partition phase",
+}
+# People come before clips, since a person may have several.
+_GROUPS = (
+    "subject person participant actor identity patient speaker performer clip video sequence group".split()
+)
+_NO_EXPRESSION = ("unknown", "nf")
+_NOT_LABELS = set("id index idx unnamed n total count sum votes raters width height".split())
+_MEASURES = {"age", "gender", "sex", "valence", "arousal", "intensity", "confidence"}
+_ROWS_TO_JUDGE_BY = 200
+
+Locate = Callable[[Row, str | None], Sample]
+"""Gives a row's image as a sample without a label, given the row's split."""
+
+
+def named_column(flag: str, headings: Row, asked: str, where: object) -> int:
+    keys = [column_key(heading) for heading in headings]
+    if column_key(asked) and column_key(asked) in keys:
+        return keys.index(column_key(asked))
+    if (position := number(asked)) is not None and 1 <= position <= len(keys):
+        return position - 1
+    raise UserError(f"{where} has no column '{asked}'. Give {flag} a heading or a position from 1.")
+
+
+def find_column(role: str, headings: Row, asked: str | None, where: object) -> int | None:
+    """The column that the user named, or the only one whose heading is evident."""
+    if asked:
+        return named_column(f"--{role}-column", headings, asked, where)
+    keys = [column_key(heading) for heading in headings]
+    if role == "group":
+        names = (group + suffix for group in _GROUPS for suffix in ("id", "", "name", "no", "number"))
+        return next((keys.index(name) for name in names if name in keys), None)
+    evident = [index for index, key in enumerate(keys) if key in HEADINGS[role].split()]
+    if len(evident) > 1:
+        choices = " and ".join(f"'{headings[index]}'" for index in evident)
+        raise UserError(f"In {where}, {choices} could each be the {role}. Choose with --{role}-column.")
+    return evident[0] if evident else None
+
+
+def _count(text: str) -> float | None:
+    """A number of votes, or a share of them. An empty cell is none."""
+    try:
+        value = float({"": "0", "true": "1", "false": "0"}.get(text.lower(), text).replace(",", "."))
+    except ValueError:
+        return None
+    if not math.isfinite(value) or value < 0:
+        return None
+    return int(value) if value.is_integer() else value
+
+
+def _only(columns: Sequence[int]) -> int | None:
+    return columns[0] if len(columns) == 1 else None
+
+
+class Table:
+    """Rows, and the role of each column. `headings` is None for a table without a header."""
+
+    def __init__(
+        self, name: str, headings: Row | None, rows: Rows, options: PackOptions, image: int | None = None
+    ) -> None:
+        self.name, self.options = name, options
+        top = list(islice(rows, _ROWS_TO_JUDGE_BY))
+        if not top:
+            raise UserError(f"{name} has a header but no rows. Add a row for each image.")
+        self._rows, self.top = chain(top, rows), [row for _, row in top]
+        widths = [filled_width(row) for row in self.top]
+        self.headings = (
+            headings[: filled_width(headings)] if headings else [""] * max(set(widths), key=widths.count)
+        )
+        self.split = find_column("split", self.headings, options.split_column, name)
+        self.group = find_column("group", self.headings, options.group_column, name)
+        self.boxes = find_box_columns(name, self.headings, self.top, options.box_columns, self._box_column)
+        self.label: int | None = None
+        self.votes: list[int] = []
+        self.image = find_column("path", self.headings, options.path_column, name) if image is None else image
+        if "," in (asked := options.label_column or ""):
+            self.votes = [
+                named_column("--label-column", self.headings, each, name) for each in asked.split(",")
+            ]
+        else:
+            self.label = find_column("label", self.headings, asked, name)
+        if self.image is None:
+            self.image = _only(self._free(names_an_image))
+        if self.image is None:
+            raise self._which("path")
+        if self.split is None:
+            self.split = _only(self._free(split_name))
+        if not asked:
+            self._find_labels()
+        if self.label == self.group and not options.group_column:
+            self.group = None
+        if not headings and not options.box_columns:
+            refuse_unnamed_boxes(name, self.top, self._free())
+
+    def _box_column(self, asked: str) -> int:
+        return named_column("--box-columns", self.headings, asked, self.name)
+
+    def _which(self, role: str) -> UserError:
+        first = self.headings if any(self.headings) else self.top[0]
+        shown = some((text[:40] for text in first), 8)
+        return UserError(
+            f"Which column of {self.name} holds the {role}? It starts with: {shown}. "
+            f"Give --{role}-column a heading or a position from 1."
+        )
+
+    def _mostly(self, column: int | None, test: Callable[[str], object]) -> bool:
+        return 2 * sum(bool(test(cell(row, column))) for row in self.top) > len(self.top)
+
+    def _free(self, test: Callable[[str], object] = bool) -> list[int]:
+        """The columns without a role, most of whose cells pass `test`."""
+        taken = {self.image, self.label, self.split, self.group, *(self.boxes.columns if self.boxes else ())}
+        return [
+            index for index in range(len(self.headings)) if index not in taken and self._mostly(index, test)
+        ]
+
+    def _find_labels(self) -> None:
+        numeric = self._free(lambda text: _count(text) is not None)
+        numeric = [
+            index
+            for index in numeric
+            if self._may_hold_labels(index) and column_key(self.headings[index]) not in _MEASURES
+        ]
+        named = [index for index in numeric if expression_in(self.headings[index])]
+        if len(named) > 1:
+            # The user's own classes lie among the expressions or next to them.
+            first, last = named[0], named[-1]
+            while first - 1 in numeric and self._fits_votes(first - 1, named):
+                first -= 1
+            while last + 1 in numeric and self._fits_votes(last + 1, named):
+                last += 1
+            self.votes = [index for index in numeric if first <= index <= last]
+        elif self.label is None and len(numeric) > 1 and self._is_one_hot(numeric):
+            self.votes = numeric
+        elif self.label is None:
+            has_header = any(self.headings)
+            free = [index for index in self._free() if not has_header or self._may_hold_labels(index)]
+            has_expressions = self._free(lambda text: canonical(text) in EXPRESSIONS)
+            if has_header and self._in_class_folders() and not has_expressions:
+                return  # The table only describes images that are sorted into classes.
+            if len(free) > 1:
+                raise self._which("label")
+            self.label = _only(free)
+
+    def _may_hold_labels(self, column: int) -> bool:
+        return not set(words(self.headings[column])) <= _NOT_LABELS
+
+    def _counts(self, columns: Sequence[int]) -> list[list[float]]:
+        return [[_count(cell(row, column)) or 0 for column in columns] for row in self.top]
+
+    def _is_one_hot(self, columns: Sequence[int]) -> bool:
+        rows = self._counts(columns)
+        return all({*row} <= {0, 1} for row in rows) and 2 * sum(sum(row) == 1 for row in rows) > len(rows)
+
+    def _fits_votes(self, column: int, named: list[int]) -> bool:
+        """Whether a column's values are of the expressions' kind, and often none."""
+        values, votes = [row[0] for row in self._counts([column])], list(chain(*self._counts(named)))
+        same_kind = all(isinstance(value, int) for value in values) == all(
+            isinstance(vote, int) for vote in votes
+        )
+        if max(votes) == 1 and same_kind:
+            return self._is_one_hot([*named, column])
+        return same_kind and max(values) <= 2 * max(votes) and min(values) <= max(votes) / 10
+
+    def _in_class_folders(self) -> bool:
+        return self._mostly(self.image, lambda path: canonical(_folder_of(path)) in EXPRESSIONS)
+
+    @property
+    def vote_columns(self) -> tuple[str, ...]:
+        names = [self.headings[column] for column in self.votes]
+        # `votes_happy` is happiness, but `happily surprised` and `not happy` are classes of their own.
+        is_decorated = (
+            len({expression_in(name) for name in names} - {None})
+            == sum(bool(expression_in(name)) for name in names)
+            > 1
+        )
+        return tuple((is_decorated and expression_in(name)) or canonical(name) for name in names)
+
+    def samples(self, locate: Locate) -> list[Sample]:
+        samples: list[Sample] = []
+        ragged, vote_names = [], self.vote_columns
+        for line, row in self._rows:
+            if row[: len(self.headings)] == self.headings:  # Files that were joined repeat their header.
+                continue
+            if not filled_width(row) <= len(self.headings) <= len(row):
+                ragged.append(len(samples))
+            samples.append(self._sample(line, row, locate, vote_names))
+        # A lost or extra separator shifts the cells, so such a row must have a label that others have too.
+        suspects = set(ragged)
+        labels = {canonical(sample.label) for index, sample in enumerate(samples) if index not in suspects}
+        for index in ragged if labels else ():
+            sample = samples[index]
+            if not sample.problem and (
+                self.votes or self.boxes or canonical(sample.label) not in {*labels, *EXPRESSIONS}
+            ):
+                samples[index] = sample._replace(problem="its row has too many or too few cells")
+        return samples
+
+    def _sample(self, line: int, row: Row, locate: Locate, vote_names: tuple[str, ...]) -> Sample:
+        split, group, label = (cell(row, column) for column in (self.split, self.group, self.label))
+        sample = locate(row, split_name(split))
+        problem, left_out, votes, box = None, None, None, self.boxes.box(row) if self.boxes else None
+        if self.votes:
+            counts = [_count(cell(row, column)) for column in self.votes]
+            votes = tuple(count or 0 for count in counts)
+            if None in counts:
+                problem = "its votes are not all numbers"
+            elif self.label is None and any(votes):
+                label, left_out = _winner(votes, vote_names, self.options.rule or "plurality")
+        elif self.label is None and not split_name(folder := _folder_of(sample.source)):
+            label = folder if self._has_folders else ""
+        if self.split is not None and not split_name(split):
+            problem = f"its split '{split}' is not train, val or test"
+        elif self.boxes and not box:
+            problem = "no face box"
+        return sample._replace(
+            source=sample.source or f"{self.name}, line {line}",
+            split=split_name(split),
+            label=label,
+            box=box,
+            box_is_relative=bool(box and is_relative(box)),
+            votes=votes,
+            group=(group if number(group) is None else str(number(group))) or None,
+            problem=problem or (sample.problem if label or left_out else "no label"),
+            left_out=left_out,
+            line=line,
+        )
+
+    @cached_property
+    def _has_folders(self) -> bool:
+        """A list of nothing but paths takes its labels from the folders in them."""
+        return self._mostly(self.image, lambda path: names_an_image(path) and _folder_of(path))
+
+
+def _folder_of(path: str) -> str:
+    return path.replace("\\", "/").rpartition("/")[0].rpartition("/")[2]
+
+
+def _winner(votes: Sequence[float], names: Sequence[str], rule: str) -> tuple[str, str | None]:
+    """The label, or the reason why there is none."""
+    top = max(votes)
+    name = names[votes.index(top)]
+    if votes.count(top) > 1 or name in _NO_EXPRESSION or (rule == "majority" and 2 * top <= sum(votes)):
+        return "", f"images with no {rule} for one class"
+    return name, None
+
+
+def read_tables(dataset: str, tables: Iterable[tuple[Table, Locate]], options: PackOptions) -> Source:
+    """Several tables are a source's splits, or parts of them."""
+    source, parts = Source(dataset, []), [(table, table.samples(locate)) for table, locate in tables]
+    voted = [table for table, _ in parts if table.votes]
+    source.vote_columns = tuple(dict.fromkeys(name for table in voted for name in table.vote_columns))
+    for table, samples in parts:
+        split = split_in(table.name)
+        if len(parts) == 1:  # A lone table's name counts for less than the folders of its images.
+            folders = places(sample.source.rpartition("/")[0] for sample in samples)
+            split = (
+                None
+                if any(place.split for place in folders.values())
+                else split_in(table.name.rpartition("/")[2])
+            )
+        names = table.vote_columns
+        for sample in samples:
+            votes = dict(zip(names, sample.votes or (), strict=True))
+            aligned = tuple(votes.get(name, 0) for name in source.vote_columns)
+            source.samples.append(sample._replace(split=sample.split or split, votes=aligned or None))
+        if table.group is not None:
+            source.group_origin = f"the column '{table.headings[table.group] or table.group + 1}'"
+    if any(table.label is None for table in voted):
+        source.label_rule = f"{options.rule or 'plurality'} of the votes"
+    elif options.rule:
+        raise UserError("--rule does not apply, because the labels do not come from votes. Leave it out.")
+    if voted:
+        source.notes.append(
+            f"The columns {some(source.vote_columns, 12)} are kept as votes, for soft labels."
+        )
+    return source

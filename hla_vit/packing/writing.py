@@ -1,0 +1,142 @@
+"""Writes all of a source's shards, in parallel and with the same bytes for any number of workers."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from hla_vit.cores import usable_cores
+from hla_vit.errors import UserError
+from hla_vit.packing.copies import LOOKS, find_copies, first_equal, linked
+from hla_vit.packing.holdout import Holdout
+from hla_vit.packing.labels import SPLITS
+from hla_vit.packing.readers.base import PackOptions, Sample
+from hla_vit.packing.shards import DECODED, SAMPLES_PER_SHARD, ShardWriter, Written
+from hla_vit.packing.source import check_skipped
+
+OnProgress = Callable[[int, int], None]
+_Task = tuple[str, list[int]]
+"""A shard's name, and the positions of its samples."""
+
+
+class Job:
+    """The shards written so far, and the images skipped."""
+
+    def __init__(self, samples: Sequence[Sample], options: PackOptions, on_progress: OnProgress) -> None:
+        self.samples, self.options, self.on_progress = samples, options, on_progress
+        self.records: dict[str, dict[str, Any]] = {}
+        self.skipped: dict[int, str] = {}
+        self._rows: dict[str, pa.Table] = {}
+        self._shards_per_split: Counter[str] = Counter()
+        self._skip({position: sample.problem for position, sample in enumerate(samples) if sample.problem})
+
+    def run(self, writer: ShardWriter, holdout: Holdout) -> pa.Table:
+        """Returns the index.
+
+        Copies show only once every image is decoded. So the first pass withholds the images that are likely
+        to be held out, and the second stores them where they belong.
+        """
+        splits = np.array([SPLITS.index(sample.split or "train") for sample in self.samples])
+        usable = np.array([not sample.problem for sample in self.samples])
+        decoded, looks = np.zeros(len(splits), DECODED), np.zeros(len(splits), LOOKS)
+        with _workers(self.options.workers, len(self.samples)) as parallel_map:
+            first_pass = self._new_shards(splits, usable)
+            for shard in self._write(parallel_map, writer, first_pass, holdout):
+                decoded[shard.decoded["position"]] = shard.decoded
+                looks[shard.decoded["position"]] = np.frombuffer(shard.looks, LOOKS)
+            usable[list(self.skipped)] = False
+            copies = find_copies(decoded["picture"], looks)
+            del looks
+            final, pool = splits.copy(), np.flatnonzero(usable & (splits == 0))
+            if holdout.splits and len(pool):
+                final[pool] = self._carve(holdout, pool, decoded["draw"][pool], copies[pool], writer.classes)
+            moved = decoded["stored"] & (final != splits)
+            stays = decoded["stored"] & ~moved
+            stale = [(name, [p for p in held if stays[p]]) for name, held in first_pass if moved[held].any()]
+            for name, _ in stale:
+                (writer.folder / name).unlink()
+            for shard in self._write(parallel_map, writer, stale + self._new_shards(final, usable & ~stays)):
+                usable[list(shard.skipped)] = False
+        index = pa.concat_tables(self._rows.values()).sort_by("key").combine_chunks()
+        in_train, copies = final[usable] == 0, copies[usable]
+        return index.append_column("copy_of_train", pa.array(~in_train & np.isin(copies, copies[in_train])))
+
+    def _carve(
+        self, holdout: Holdout, pool: np.ndarray, draws: np.ndarray, copies: np.ndarray, classes: list[str]
+    ) -> np.ndarray:
+        """For each sample of `pool`, its split's position in SPLITS."""
+        samples, numbers = [self.samples[position] for position in pool.tolist()], np.arange(len(pool))
+        class_numbers = {name: label for label, name in enumerate(classes)}
+        labels = np.array([class_numbers[sample.label] for sample in samples])
+        # The images of a group share their draw.
+        units = linked(
+            len(pool), np.tile(numbers, 2), np.concatenate([first_equal(draws), first_equal(copies)])
+        )
+        return np.array([0, *map(SPLITS.index, holdout.splits)])[holdout.carve(labels, draws, units)]
+
+    def _skip(self, reasons: dict[int, str]) -> None:
+        self.skipped |= reasons
+        check_skipped(self.samples, self.skipped, self.options.max_skipped)
+
+    def _new_shards(self, splits: np.ndarray, chosen: np.ndarray) -> list[_Task]:
+        tasks = []
+        for number, split in enumerate(SPLITS):
+            positions = np.flatnonzero(chosen & (splits == number)).tolist()
+            for start in range(0, len(positions), SAMPLES_PER_SHARD):
+                name = f"{split}-{self._shards_per_split[split]:05d}.tar"
+                self._shards_per_split[split] += 1
+                tasks.append((name, positions[start : start + SAMPLES_PER_SHARD]))
+        return tasks
+
+    def _write(
+        self,
+        parallel_map: Callable[..., Iterable[Any]],
+        writer: ShardWriter,
+        tasks: list[_Task],
+        holdout: Holdout | None = None,
+    ) -> Iterator[Written]:
+        names = [name for name, _ in tasks]
+        samples = [[(position, self.samples[position]) for position in positions] for _, positions in tasks]
+        holdouts = [holdout if name.startswith("train") else None for name in names]
+        for name, shard in zip(names, parallel_map(writer.write, names, samples, holdouts), strict=True):
+            self._skip(shard.skipped)
+            self._rows[name], self.records[name] = shard.rows, shard.record
+            self.on_progress(sum(map(len, self._rows.values())) + len(self.skipped), len(self.samples))
+            yield shard
+
+
+@contextmanager
+def _workers(asked: int | None, images: int) -> Iterator[Callable[..., Iterable[Any]]]:
+    """An ordered `map`, over processes where there is enough work for them."""
+    count = asked or min(usable_cores(), 32, images // (4 * SAMPLES_PER_SHARD))
+    if count < 2:
+        yield map
+        return
+    pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _follow_parent)
+    try:
+        yield pool.map
+    except BrokenProcessPool:
+        raise UserError("A packing worker was killed, probably for memory. Try fewer --workers.") from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _follow_parent() -> None:
+    """A worker leaves Ctrl-C to its parent, and ends with it."""
+
+    def exit_with_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=exit_with_parent, daemon=True).start()
