@@ -27,9 +27,28 @@ def server(data, monkeypatch):
         yield running
 
 
+def with_secrets(url):
+    return url.replace("//", "//me:hunter2@") + "?sig=hunter2"
+
+
+def files_with_a_secret(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return [path for path in files if "ter2" in str(path.relative_to(folder)) or b"ter2" in path.read_bytes()]
+
+
 def test_training_from_a_url_equals_training_from_the_folder(server, finished_run, tmp_path):
-    train(server.url, tmp_path / "run")
-    assert weight_gap(tmp_path / "run", finished_run) == 0
+    train(with_secrets(server.url), tmp_path / "run")
+    assert weight_gap(tmp_path / "run", finished_run) == 0 and not files_with_a_secret(tmp_path)
+
+
+def test_packing_from_a_signed_url_keeps_no_secret(faces, tmp_path):
+    shutil.make_archive(tmp_path / "faces", "zip", faces)
+    with serving(tmp_path) as server:
+        server.query, server.faults = "?sig=hunter2", [503]
+        said = refusal("pack", with_secrets(f"{server.url}/other.zip"), tmp_path / "pack")
+        said += cli("pack", with_secrets(f"{server.url}/faces.zip"), tmp_path / "pack")
+    assert "404" in said and "ter2" not in said and not files_with_a_secret(tmp_path)
+    assert open_pack(str(tmp_path / "pack")).count("train") == 84
 
 
 def test_several_jobs_at_once_fetch_each_shard_once(server):
@@ -125,8 +144,7 @@ def test_secrets_reach_the_server_and_nothing_else(server, tmp_path, capsys, mon
     monkeypatch.setenv("HLA_VIT_DATA_URL", url)
     assert "intact" in cli("verify", server.url)
     shutil.rmtree(tmp_path / "download")
-    for path in tmp_path.rglob("*"):
-        assert "ter2" not in path.name and not (path.is_file() and b"ter2" in path.read_bytes())
+    assert not files_with_a_secret(tmp_path)
     server.shutdown()
     server.server_close()
     with pytest.raises(UserError) as error:

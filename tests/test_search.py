@@ -182,7 +182,8 @@ def test_a_stored_search_opens_whole_and_continues(commands, tmp_path):
     assert (out / ".ray/trial-001.yaml").read_text() == "mine"
 
 
-def test_a_node_that_never_joins_ends_the_search(commands, tmp_path):
+def test_a_node_that_never_joins_ends_the_search(loopback):
+    """The head is found though its name means 127.0.1.1 here. The second host starts no Ray."""
     script = """
 import os, subprocess, sys, tempfile
 from hla_vit.search import cluster
@@ -192,16 +193,17 @@ cluster.NODE_PATIENCE_S = 0
 os.environ.update(HLA_VIT_RAY_NODES="2", RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=os.urandom(32).hex())
 with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
     role = ["--head", "--port=6400", "--include-dashboard=false", f"--temp-dir={home}", "--num-cpus=0"]
-    node = [sys.executable, "-m", "hla_vit.search.driver", home, "127.0.0.2", *role]
+    node = [sys.executable, "-m", "hla_vit.search.driver", home, "192.0.2.1", *role]
     with subprocess.Popen(node, stdout=subprocess.PIPE, env=os.environ | {"PYTHONUNBUFFERED": "1"}) as head:
         try:
             next(line for line in head.stdout if b"Ray runtime started" in line)
-            with cluster.connected(Resources("127.0.0.2:6400", gpus=0)):
+            with cluster.connected(Resources("n1:6400", gpus=0)):
                 pass
         finally:
             head.terminate()
 """
-    assert "UserError: Only 1 of 2 nodes joined" in finish(commands.start("-c", script), code=1)
+    said = finish(start(loopback, ROOT / "tests/two_hosts.sh", sys.executable, "-c", script), code=1)
+    assert "UserError: Only 1 of 2 nodes joined Ray within 0 s (n1)" in said
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -216,7 +218,7 @@ def test_ray_still_has_the_private_names_that_we_use():
     assert (
         "services.get_node_ip_address(" in start_source and "ray_constants.ENABLE_RAY_CLUSTER" in start_source
     )
-    assert callable(Searcher.save_to_dir)
+    assert callable(Searcher.save_to_dir)  # Joining a cluster, above, uses ray._raylet.GcsClient.
     root = Path(ray.__file__).parent
     sources = "".join(
         path.read_text()

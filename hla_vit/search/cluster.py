@@ -87,19 +87,14 @@ def _initialise(**options: Any) -> None:
 
 
 def _join(address: str, expected_nodes: int, stack: ExitStack) -> None:
-    import ray
-
     # The batch script starts its nodes and this process at the same time.
     deadline = time.monotonic() + (NODE_PATIENCE_S if expected_nodes else 0)
     own = _address_towards_head(address, deadline)
+    if addresses.is_loopback(own):
+        # The head is this machine. Ray looks for our node by the address that it was started with.
+        own = _registered_address(address) or own
     _initialise(address=address, _node_ip_address=own)
     stack.callback(_shut_down)
-    if addresses.is_loopback(own):
-        # The head was named by what means loopback here. Trials on other nodes need our real address.
-        known = (node["NodeManagerAddress"] for node in _live_nodes())
-        if real := [ip for ip in known if not addresses.is_loopback(ip) and addresses.interface_of(ip)]:
-            ray.shutdown()
-            _initialise(address=f"{real[0]}:{address.rpartition(':')[2]}", _node_ip_address=real[0])
     while len(nodes := _live_nodes()) < expected_nodes:
         if time.monotonic() > deadline:
             raise UserError(
@@ -108,6 +103,17 @@ def _join(address: str, expected_nodes: int, stack: ExitStack) -> None:
                 f"others' errors. Check that they reach {address}, or leave them out with sbatch --exclude."
             )
         time.sleep(0.5)
+
+
+def _registered_address(head: str) -> str | None:
+    """The address under which this machine has joined the cluster."""
+    import ray
+
+    try:
+        nodes = ray._raylet.GcsClient(head).get_all_node_info(timeout=30).values()  # type: ignore[attr-defined]
+    except (ConnectionError, ray.exceptions.RayError) as error:
+        raise UserError(f"Ray refused: {first_line(error)} Check --address and its token.") from error
+    return next(filter(addresses.interface_of, (node.node_manager_address for node in nodes)), None)
 
 
 def _address_towards_head(address: str, deadline: float) -> str:
