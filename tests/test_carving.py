@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image, ImageEnhance
+from PIL import Image, ImageDraw, ImageEnhance
 
 from hla_vit.packing.copies import LOOKS, find_copies, looks_of
 from hla_vit.packing.drawn_faces import draw_face
@@ -184,6 +184,26 @@ def test_where_groups_come_from(tmp_path, template, options):
 )
 def test_a_counter_is_not_a_group(tmp_path, template):
     assert "No groups" in Packed(images(tmp_path / "source", grid(template, (*TWO, "fear"), range(6)))).said
+
+
+def test_people_in_one_studio_are_still_divided(tmp_path):
+    for person, (label, backdrop) in itertools.product(range(20), itertools.product(TWO, "abc")):
+        shot = Image.blend(photo(label + backdrop), photo((person, label, backdrop)), 0.29)
+        save(shot, tmp_path / f"source/S{person}/{label}/{backdrop}.png")
+    packed = Packed(tmp_path / "source")
+    assert packed.keeps_together(lambda name: name.split("/")[0]) and packed.sizes[0] >= 60
+
+
+def test_a_long_clip_among_look_alikes_is_one_picture_but_a_style_is_not():
+    def drawing(ground, skin, speck=0):
+        image = Image.new("L", (48, 48), ground)
+        ImageDraw.Draw(image).ellipse((6, 4, 42, 44), skin)
+        image.putpixel((speck, 0), 255)
+        return image
+
+    style = [drawing(ground, skin) for ground in range(0, 60, 3) for skin in range(200, 250, 3)]
+    clusters = clusters_of([drawing(100, 170, speck) for speck in range(30)] + style)
+    assert len(set(clusters[:30])) == 1 and len(set(clusters[30:])) == len(style)
 
 
 def test_too_few_people_to_split(tmp_path):

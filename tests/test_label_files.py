@@ -88,6 +88,13 @@ def test_rows_that_conflict_count_as_unusable_and_repeats_do_not(root):
     assert twice["skipped.csv"].count(b"repeat") == 18
 
 
+def test_a_row_of_totals_and_a_blank_label_make_no_class(root):
+    text = CLEAN.replace("p0.png,happy", "p0.png,N/A").replace("sad", "Sad.") + "Total,18\n"
+    listed = pack_of(root, text, "--max-skipped", 10)["skipped.csv"]
+    assert b"no label" in listed and b"name no image" in listed
+    assert {row["label"] for row in index_of(root.parent / "pack")} == {"happiness", "sadness", "pain"}
+
+
 def test_text_that_is_not_utf8_is_refused(root):
     (root / "labels.csv").write_text(CLEAN, "utf-16")
     assert "UTF-8" in refusal("pack", root, root.parent / "pack")

@@ -97,6 +97,13 @@ def test_named_splits_are_kept(root, train, val):
     assert Packed(root).sizes == [18, 6, 0]
 
 
+def test_trainval_is_train_and_a_list_of_landmarks_is_no_label_file(root):
+    names = grid("{}/{}/{}.png", ("trainval", "test"), THREE, range(3))
+    write(images(root, names) / "landmarks.txt", [f"{name} 1 2 3 4 5 6" for name in names])
+    packed = Packed(root)
+    assert packed.sizes[2] == 9 and packed.manifest["carved"]["splits"] == ["val"]
+
+
 def test_a_person_called_val_is_not_a_split(root):
     packed = Packed(
         images(root, grid("{}/{}/{}.jpg", THREE, ("Val_Kilmer", "Dev_Patel", "Ann_Lee", "Bo_Li"), (0, 1)))

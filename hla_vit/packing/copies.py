@@ -15,10 +15,10 @@ SIDE, _COLOUR_SIDE = 24, 4
 LOOKS = np.dtype([("grey", np.uint8, (SIDE, SIDE)), ("colours", np.uint8, (_COLOUR_SIDE**2, 3))])
 
 # In FERPlus, different photos begin to pair up below 0.75. Different people in CK+ reach 0.81.
-_MIN_COSINE = 0.8
+MIN_COSINE = 0.8
 _MAX_TINT_GAP = 12
 # Drawings and studio shots may all resemble each other. Such look-alikes must agree far more closely.
-_LOOK_ALIKE, _LOOK_ALIKE_COSINE, _LOOK_ALIKE_CLUSTER = 0.6, 0.97, 16
+_LOOK_ALIKE, _LOOK_ALIKE_COSINE, _LONGEST_CHAIN = 0.6, 0.97, 16
 _LOOK_ALIKE_GREY_GAP, _LOOK_ALIKE_COLOUR_GAP = 4, 8
 _FLAT = 8  # The length of the gradients of an image that shows nothing.
 _ALL_PAIRS_UP_TO, _ROUNDS, _BUCKET, _LARGEST_BUCKET, _BATCH = 2048, 12, 128, 512, 4096
@@ -48,25 +48,29 @@ def first_equal(values: np.ndarray) -> np.ndarray:
     return first[inverse]
 
 
-def find_copies(pictures: np.ndarray, looks: np.ndarray) -> np.ndarray:
+def find_copies(pictures: np.ndarray, looks: np.ndarray, min_cosine: float = MIN_COSINE) -> np.ndarray:
     """A number for each image, shared by its exact and near copies. `pictures` are hashes of the pixels."""
     count, exact = len(pictures), first_equal(pictures)
     sketches, look_alike = _sketches(looks["grey"])
-    rows = np.flatnonzero((exact == np.arange(count)) & sketches.any(1))
-    clusters = exact
-    for first, second in _candidate_pairs(sketches, rows):
-        apart = clusters[first] != clusters[second]
-        first, second = first[apart], second[apart]
+
+    def are_near(first: np.ndarray, second: np.ndarray) -> np.ndarray:
         near = np.zeros(len(first), bool)
         for start in range(0, len(first), _BATCH):
             one, other = first[start : start + _BATCH], second[start : start + _BATCH]
-            near[start : start + _BATCH] = _are_near(
-                looks[one], looks[other], look_alike[one] & look_alike[other]
-            )
-        clusters = linked(count, clusters[first[near]], clusters[second[near]])[clusters]
-    # A long chain of look-alikes is a style of drawing, not a picture.
-    chains = np.bincount(clusters[rows], look_alike[rows], count) > _LOOK_ALIKE_CLUSTER
-    return np.where(chains[clusters], count + exact, clusters)
+            alike = look_alike[one] & look_alike[other]
+            near[start : start + _BATCH] = _are_near(looks[one], looks[other], alike, min_cosine)
+        return near
+
+    rows, clusters = np.flatnonzero((exact == np.arange(count)) & sketches.any(1)), exact
+    for pairs in _candidate_pairs(sketches, rows):
+        pairs = pairs[:, clusters[pairs[0]] != clusters[pairs[1]]]
+        first, second = clusters[pairs[:, are_near(*pairs)]]
+        clusters = linked(count, first, second)[clusters]
+    # A long chain of look-alikes, each far from the first, is a style of drawing and not one picture.
+    alike = rows[look_alike[rows]]
+    strays = alike[~are_near(alike, first_equal(clusters)[alike])]
+    is_chain = np.bincount(clusters[strays], minlength=count) > _LONGEST_CHAIN
+    return np.where(is_chain[clusters], count + exact, clusters)
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:
@@ -128,8 +132,11 @@ def _candidate_pairs(sketches: np.ndarray, rows: np.ndarray) -> Iterator[np.ndar
         pairs, pending = [], 0
         for bucket in [rows] if few else _buckets(sketches, rows, seed):
             vectors = sketches[bucket]
-            first, second = np.divmod(np.flatnonzero(vectors @ vectors.T > _MIN_COSINE), len(bucket) or 1)
-            pairs.append(bucket[np.stack([first, second])[:, first < second]])
+            similar = vectors @ vectors.T > MIN_COSINE
+            if np.count_nonzero(similar) == len(bucket):  # Each is only like itself.
+                continue
+            found = np.array(np.divmod(np.flatnonzero(similar), len(bucket)))
+            pairs.append(bucket[found[:, found[0] < found[1]]])
             pending += pairs[-1].shape[1]
             if pending > 100 * _BATCH:
                 yield np.hstack(pairs)
@@ -138,7 +145,9 @@ def _candidate_pairs(sketches: np.ndarray, rows: np.ndarray) -> Iterator[np.ndar
             yield np.hstack(pairs)
 
 
-def _are_near(first: np.ndarray, second: np.ndarray, look_alikes: np.ndarray) -> np.ndarray:
+def _are_near(
+    first: np.ndarray, second: np.ndarray, look_alikes: np.ndarray, min_cosine: float
+) -> np.ndarray:
     """For pairs of `LOOKS`."""
 
     def size(values: np.ndarray) -> np.ndarray:
@@ -153,6 +162,6 @@ def _are_near(first: np.ndarray, second: np.ndarray, look_alikes: np.ndarray) ->
         either_grey | (size(tints[0] - tints[1]) <= _MAX_TINT_GAP),
     )
     gradients = [_unit(_gradients(looks["grey"][near])) for looks in (first, second)]
-    least = np.where(look_alikes[near], _LOOK_ALIKE_COSINE, _MIN_COSINE)
+    least = np.where(look_alikes[near], _LOOK_ALIKE_COSINE, min_cosine)
     near[near] = np.einsum("ij,ij->i", *gradients) >= least
     return near

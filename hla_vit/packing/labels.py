@@ -61,7 +61,7 @@ def canonical(label: str) -> str:
     text = "".join(filter(str.isprintable, " ".join(folded(label).split())))
     if (spaced := re.sub(r"[_-]", " ", text)) in _COMPOUND:
         return spaced
-    return _SPELLINGS.get(re.sub(r"^\d+[\s._-]*", "", text), text)
+    return _SPELLINGS.get(re.sub(r"^[\W\d_]+|[\W_]+$", "", text), text)
 
 
 def words(text: str) -> list[str]:

@@ -69,6 +69,9 @@ def places(folders: Iterable[str]) -> dict[str, Place]:
     for parent, names in children.items():
         mentioned = {name: split for name in names if (split := _split_mentioned(name))}
         kinds = set(mentioned.values())
+        if kinds == {"test"}:  # Beside test, `trainval` is everything else.
+            mentioned |= {name: "train" for name in names if "".join(words(name)).startswith("trainval")}
+            kinds = set(mentioned.values())
         holds_all = len(names) == 1 and all(
             len(children[parent[:depth]]) == 1 for depth in range(len(parent))
         )

@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 
 from hla_vit.data.index import CONTACT_SHEET_FILE, SKIPPED_FILE, Pack, Split
 from hla_vit.errors import some
-from hla_vit.packing.labels import SPLITS
+from hla_vit.packing.labels import SPLITS, expression_in
 from hla_vit.packing.readers.base import Sample
 from hla_vit.packing.shards import storable
 from hla_vit.text import spreadsheet_text
@@ -64,6 +64,8 @@ def against_official(manifest: dict[str, Any]) -> str | None:
 def findings(pack: Pack) -> list[str]:
     manifest = pack.manifest
     lines = [*manifest["notes"], against_official(manifest), *_about_splits(pack)]
+    if not any(map(expression_in, pack.classes)):
+        lines.append("None of the classes is a known expression. Check that they are the labels you mean.")
     if manifest["format"] > 1:
         lines += _about_groups(manifest)
     lines += [*_about_copies(pack), *_about_totals(pack)]

@@ -16,13 +16,14 @@ import pyarrow as pa
 
 from hla_vit.cores import usable_cores
 from hla_vit.errors import UserError
-from hla_vit.packing.copies import LOOKS, find_copies, first_equal, linked
+from hla_vit.packing.copies import LOOKS, MIN_COSINE, find_copies, first_equal, linked
 from hla_vit.packing.holdout import Holdout
 from hla_vit.packing.labels import SPLITS
 from hla_vit.packing.readers.base import PackOptions, Sample
 from hla_vit.packing.shards import DECODED, SAMPLES_PER_SHARD, ShardWriter, Written
 from hla_vit.packing.source import check_skipped
 
+_FEW_GROUPS = 5
 OnProgress = Callable[[int, int], None]
 _Task = tuple[str, list[int]]
 """A shard's name, and the positions of its samples."""
@@ -54,11 +55,15 @@ class Job:
                 decoded[shard.decoded["position"]] = shard.decoded
                 looks[shard.decoded["position"]] = np.frombuffer(shard.looks, LOOKS)
             usable[list(self.skipped)] = False
-            copies = find_copies(decoded["picture"], looks)
-            del looks
             final, pool = splits.copy(), np.flatnonzero(usable & (splits == 0))
             if holdout.splits and len(pool):
-                final[pool] = self._carve(holdout, pool, decoded["draw"][pool], copies[pool], writer.classes)
+                copies, units = self._units(pool, decoded, looks)
+                class_numbers = {name: label for label, name in enumerate(writer.classes)}
+                labels = np.array([class_numbers[self.samples[position].label] for position in pool.tolist()])
+                sides = holdout.carve(labels, decoded["draw"][pool], units)
+                final[pool] = np.array([0, *map(SPLITS.index, holdout.splits)])[sides]
+            else:
+                copies = find_copies(decoded["picture"], looks)
             moved = decoded["stored"] & (final != splits)
             stays = decoded["stored"] & ~moved
             stale = [(name, [p for p in held if stays[p]]) for name, held in first_pass if moved[held].any()]
@@ -70,18 +75,22 @@ class Job:
         in_train, copies = final[usable] == 0, copies[usable]
         return index.append_column("copy_of_train", pa.array(~in_train & np.isin(copies, copies[in_train])))
 
-    def _carve(
-        self, holdout: Holdout, pool: np.ndarray, draws: np.ndarray, copies: np.ndarray, classes: list[str]
-    ) -> np.ndarray:
-        """For each sample of `pool`, its split's position in SPLITS."""
-        samples, numbers = [self.samples[position] for position in pool.tolist()], np.arange(len(pool))
-        class_numbers = {name: label for label, name in enumerate(classes)}
-        labels = np.array([class_numbers[sample.label] for sample in samples])
-        # The images of a group share their draw.
-        units = linked(
-            len(pool), np.tile(numbers, 2), np.concatenate([first_equal(draws), first_equal(copies)])
-        )
-        return np.array([0, *map(SPLITS.index, holdout.splits)])[holdout.carve(labels, draws, units)]
+    def _units(
+        self, pool: np.ndarray, decoded: np.ndarray, looks: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The copies among all samples, and what must stay together among those of `pool`.
+
+        In one studio, different people can look like near copies. If that joins most groups, the bar rises.
+        """
+        same_draw = first_equal(decoded["draw"][pool])  # The images of a group share their draw.
+        groups = [row for row in np.unique(same_draw).tolist() if self.samples[pool[row]].group]
+        for min_cosine in (MIN_COSINE, 0.9, 0.97):
+            copies = find_copies(decoded["picture"], looks, min_cosine)
+            others = np.concatenate([same_draw, first_equal(copies[pool])])
+            units = linked(len(pool), np.tile(np.arange(len(pool)), 2), others)
+            if not groups or np.bincount(units[groups]).max() <= max(_FEW_GROUPS, len(groups) / 2):
+                break
+        return copies, units
 
     def _skip(self, reasons: dict[int, str]) -> None:
         self.skipped |= reasons

@@ -1,30 +1,30 @@
 """What the columns of a table mean. Label files, pixel tables and Parquet files all come through here."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import chain, islice
 
 from hla_vit.errors import UserError, some
-from hla_vit.packing.labels import EXPRESSIONS, canonical, expression_in, number, words
+from hla_vit.packing.labels import EXPRESSIONS, canonical, number, words
 from hla_vit.packing.readers.base import PackOptions, Sample, Source
 from hla_vit.packing.readers.boxes import find_box_columns, is_relative, refuse_unnamed_boxes
+from hla_vit.packing.readers.votes import class_names, find_vote_columns, to_votes, winner
 from hla_vit.packing.splits import places, split_in, split_name
 from hla_vit.packing.tables import Row, Rows, cell, column_key, filled_width, names_an_image
+from hla_vit.text import folded
 
 HEADINGS = {
     "path": "path pth file filename filepath image img imagepath imgpath imagename imgname "
     "imagefile photo picture",
     "label": "label labels expression emotion class classname category target expressionlabel emotionlabel",
-    "split": "split set usage subset partition phase",
+    "split": "split set usage subset partition",
 }
 # People come before clips, since a person may have several.
 _GROUPS = (
     "subject person participant actor identity patient speaker performer clip video sequence group".split()
 )
-_NO_EXPRESSION = ("unknown", "nf")
 _NOT_LABELS = set("id index idx unnamed n total count sum votes raters width height".split())
-_MEASURES = {"age", "gender", "sex", "valence", "arousal", "intensity", "confidence"}
+_BLANKS = {"", ".", "-", "?", "na", "n/a", "#n/a", "nan", "null"}
 _ROWS_TO_JUDGE_BY = 200
 
 Locate = Callable[[Row, str | None], Sample]
@@ -53,17 +53,6 @@ def find_column(role: str, headings: Row, asked: str | None, where: object) -> i
         choices = " and ".join(f"'{headings[index]}'" for index in evident)
         raise UserError(f"In {where}, {choices} could each be the {role}. Choose with --{role}-column.")
     return evident[0] if evident else None
-
-
-def _count(text: str) -> float | None:
-    """A number of votes, or a share of them. An empty cell is none."""
-    try:
-        value = float({"": "0", "true": "1", "false": "0"}.get(text.lower(), text).replace(",", "."))
-    except ValueError:
-        return None
-    if not math.isfinite(value) or value < 0:
-        return None
-    return int(value) if value.is_integer() else value
 
 
 def _only(columns: Sequence[int]) -> int | None:
@@ -132,76 +121,41 @@ class Table:
         ]
 
     def _find_labels(self) -> None:
-        numeric = self._free(lambda text: _count(text) is not None)
-        numeric = [
-            index
-            for index in numeric
-            if self._may_hold_labels(index) and column_key(self.headings[index]) not in _MEASURES
-        ]
-        named = [index for index in numeric if expression_in(self.headings[index])]
-        if len(named) > 1:
-            # The user's own classes lie among the expressions or next to them.
-            first, last = named[0], named[-1]
-            while first - 1 in numeric and self._fits_votes(first - 1, named):
-                first -= 1
-            while last + 1 in numeric and self._fits_votes(last + 1, named):
-                last += 1
-            self.votes = [index for index in numeric if first <= index <= last]
-        elif self.label is None and len(numeric) > 1 and self._is_one_hot(numeric):
-            self.votes = numeric
-        elif self.label is None:
-            has_header = any(self.headings)
-            free = [index for index in self._free() if not has_header or self._may_hold_labels(index)]
-            has_expressions = self._free(lambda text: canonical(text) in EXPRESSIONS)
-            if has_header and self._in_class_folders() and not has_expressions:
-                return  # The table only describes images that are sorted into classes.
-            if len(free) > 1:
-                raise self._which("label")
-            self.label = _only(free)
+        numeric = list(filter(self._may_hold_labels, self._free(lambda text: to_votes(text) is not None)))
+        self.votes = find_vote_columns(self.headings, self.top, numeric, self.label is not None)
+        if self.votes or self.label is not None:
+            return
+        has_header = any(self.headings)
+        if (
+            has_header
+            and self._in_class_folders()
+            and not self._free(lambda text: canonical(text) in EXPRESSIONS)
+        ):
+            return  # The table only describes images that are sorted into classes.
+        free = [index for index in self._free() if not has_header or self._may_hold_labels(index)]
+        if len(free) > 1:
+            raise self._which("label")
+        self.label = _only(free)
 
     def _may_hold_labels(self, column: int) -> bool:
         return not set(words(self.headings[column])) <= _NOT_LABELS
 
-    def _counts(self, columns: Sequence[int]) -> list[list[float]]:
-        return [[_count(cell(row, column)) or 0 for column in columns] for row in self.top]
-
-    def _is_one_hot(self, columns: Sequence[int]) -> bool:
-        rows = self._counts(columns)
-        return all({*row} <= {0, 1} for row in rows) and 2 * sum(sum(row) == 1 for row in rows) > len(rows)
-
-    def _fits_votes(self, column: int, named: list[int]) -> bool:
-        """Whether a column's values are of the expressions' kind, and often none."""
-        values, votes = [row[0] for row in self._counts([column])], list(chain(*self._counts(named)))
-        same_kind = all(isinstance(value, int) for value in values) == all(
-            isinstance(vote, int) for vote in votes
-        )
-        if max(votes) == 1 and same_kind:
-            return self._is_one_hot([*named, column])
-        return same_kind and max(values) <= 2 * max(votes) and min(values) <= max(votes) / 10
-
     def _in_class_folders(self) -> bool:
         return self._mostly(self.image, lambda path: canonical(_folder_of(path)) in EXPRESSIONS)
 
-    @property
+    @cached_property
     def vote_columns(self) -> tuple[str, ...]:
-        names = [self.headings[column] for column in self.votes]
-        # `votes_happy` is happiness, but `happily surprised` and `not happy` are classes of their own.
-        is_decorated = (
-            len({expression_in(name) for name in names} - {None})
-            == sum(bool(expression_in(name)) for name in names)
-            > 1
-        )
-        return tuple((is_decorated and expression_in(name)) or canonical(name) for name in names)
+        return class_names([self.headings[column] for column in self.votes])
 
     def samples(self, locate: Locate) -> list[Sample]:
         samples: list[Sample] = []
-        ragged, vote_names = [], self.vote_columns
+        ragged = []
         for line, row in self._rows:
             if row[: len(self.headings)] == self.headings:  # Files that were joined repeat their header.
                 continue
             if not filled_width(row) <= len(self.headings) <= len(row):
                 ragged.append(len(samples))
-            samples.append(self._sample(line, row, locate, vote_names))
+            samples.append(self._sample(line, row, locate))
         # A lost or extra separator shifts the cells, so such a row must have a label that others have too.
         suspects = set(ragged)
         labels = {canonical(sample.label) for index, sample in enumerate(samples) if index not in suspects}
@@ -213,53 +167,54 @@ class Table:
                 samples[index] = sample._replace(problem="its row has too many or too few cells")
         return samples
 
-    def _sample(self, line: int, row: Row, locate: Locate, vote_names: tuple[str, ...]) -> Sample:
-        split, group, label = (cell(row, column) for column in (self.split, self.group, self.label))
+    def _sample(self, line: int, row: Row, locate: Locate) -> Sample:
+        split, group = cell(row, self.split), cell(row, self.group)
+        box = self.boxes.box(row) if self.boxes else None
         sample = locate(row, split_name(split))
-        problem, left_out, votes, box = None, None, None, self.boxes.box(row) if self.boxes else None
-        if self.votes:
-            counts = [_count(cell(row, column)) for column in self.votes]
-            votes = tuple(count or 0 for count in counts)
-            if None in counts:
-                problem = "its votes are not all numbers"
-            elif self.label is None and any(votes):
-                label, left_out = _winner(votes, vote_names, self.options.rule or "plurality")
-        elif self.label is None and not split_name(folder := _folder_of(sample.source)):
-            label = folder if self._has_folders else ""
-        if self.split is not None and not split_name(split):
-            problem = f"its split '{split}' is not train, val or test"
-        elif self.boxes and not box:
-            problem = "no face box"
-        return sample._replace(
+        sample = sample._replace(
             source=sample.source or f"{self.name}, line {line}",
             split=split_name(split),
-            label=label,
             box=box,
             box_is_relative=bool(box and is_relative(box)),
-            votes=votes,
-            group=(group if number(group) is None else str(number(group))) or None,
-            problem=problem or (sample.problem if label or left_out else "no label"),
-            left_out=left_out,
+            group=None
+            if folded(group) in _BLANKS
+            else group
+            if number(group) is None
+            else str(number(group)),
             line=line,
         )
+        if sample.problem and self._names_images and not names_an_image(cell(row, self.image)):
+            return sample._replace(left_out="rows that name no image")  # Such as a row of totals.
+        if self.split is not None and not sample.split:
+            return sample._replace(problem=f"its split '{split}' is not train, val or test")
+        if self.boxes and not box:
+            return sample._replace(problem="no face box")
+        return self._labelled(sample, row)
+
+    def _labelled(self, sample: Sample, row: Row) -> Sample:
+        counts = [to_votes(cell(row, column)) for column in self.votes]
+        if None in counts:
+            return sample._replace(problem="its votes are not all numbers")
+        label, votes = cell(row, self.label), tuple(count or 0 for count in counts)
+        if self.label is None and any(votes):
+            rule = self.options.rule or "plurality"
+            if not (label := winner(votes, self.vote_columns, rule) or ""):
+                return sample._replace(left_out=f"images with no {rule} for one class")
+        elif self.label is None and not votes and self._names_images:
+            # A list of nothing but paths takes its labels from their folders.
+            folder = _folder_of(cell(row, self.image))
+            label = "" if split_name(folder) else folder
+        if folded(label) in _BLANKS:
+            return sample._replace(problem="no label")
+        return sample._replace(label=label, votes=votes or None)
 
     @cached_property
-    def _has_folders(self) -> bool:
-        """A list of nothing but paths takes its labels from the folders in them."""
-        return self._mostly(self.image, lambda path: names_an_image(path) and _folder_of(path))
+    def _names_images(self) -> bool:
+        return self._mostly(self.image, names_an_image)
 
 
 def _folder_of(path: str) -> str:
     return path.replace("\\", "/").rpartition("/")[0].rpartition("/")[2]
-
-
-def _winner(votes: Sequence[float], names: Sequence[str], rule: str) -> tuple[str, str | None]:
-    """The label, or the reason why there is none."""
-    top = max(votes)
-    name = names[votes.index(top)]
-    if votes.count(top) > 1 or name in _NO_EXPRESSION or (rule == "majority" and 2 * top <= sum(votes)):
-        return "", f"images with no {rule} for one class"
-    return name, None
 
 
 def read_tables(dataset: str, tables: Iterable[tuple[Table, Locate]], options: PackOptions) -> Source:
@@ -276,9 +231,8 @@ def read_tables(dataset: str, tables: Iterable[tuple[Table, Locate]], options: P
                 if any(place.split for place in folders.values())
                 else split_in(table.name.rpartition("/")[2])
             )
-        names = table.vote_columns
         for sample in samples:
-            votes = dict(zip(names, sample.votes or (), strict=True))
+            votes = dict(zip(table.vote_columns, sample.votes or (), strict=False))
             aligned = tuple(votes.get(name, 0) for name in source.vote_columns)
             source.samples.append(sample._replace(split=sample.split or split, votes=aligned or None))
         if table.group is not None:

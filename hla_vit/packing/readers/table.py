@@ -6,7 +6,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from hla_vit.errors import UserError, some
-from hla_vit.packing.labels import number
+from hla_vit.packing.labels import EXPRESSIONS, canonical, number
 from hla_vit.packing.readers.base import COLUMN_OPTIONS, PackOptions, Reader, Sample, Source
 from hla_vit.packing.readers.columns import HEADINGS, Locate, Table, read_tables
 from hla_vit.packing.readers.finder import ImageFinder
@@ -68,7 +68,12 @@ def _is_label_file(tree: Tree, name: str, options: PackOptions) -> bool:
         raise
     naming = sum(any(map(names_an_image, row)) for row in top)
     if is_text:
-        return 2 * naming > len(top) and "readme" not in name.lower()
+        if 2 * naming <= len(top) or "readme" in name.lower():
+            return False
+        # Beside class folders, long lines are landmarks or the like.
+        folders = {image.rpartition("/")[0].rpartition("/")[2] for image in tree.images}
+        is_sorted = any(canonical(folder) in EXPRESSIONS for folder in folders)
+        return len(top[-1]) <= 3 or bool(options.label_column) or not is_sorted
     has_paths = naming or options.path_column or set(map(column_key, top[0])) & set(HEADINGS["path"].split())
     return bool(has_paths) and "submission" not in name.lower()
 
