@@ -17,7 +17,7 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 gpu-check: $(INSTALLED)
-	PYTHON=$(BIN)/python benchmarks/gpu_check.sh
+	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
 
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -18,12 +18,14 @@ HLA_VIT = [sys.executable, "-m", "hla_vit"]
 LIGHT = f"--config={Path(__file__).with_name('light.yaml')}"
 
 
+def torchrun(count):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    return [*launch, f"--nproc-per-node={count}"]
+
+
 def ranks(count):
     """The start of a command that trains on `count` ranks."""
-    if count == 1:
-        return [*HLA_VIT, "train"]
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    return [*launch, f"--nproc-per-node={count}", "-m", "hla_vit", "train"]
+    return [*HLA_VIT, "train"] if count == 1 else [*torchrun(count), "-m", "hla_vit", "train"]
 
 
 def run(*command, **options):

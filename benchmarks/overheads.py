@@ -5,6 +5,7 @@ python -m benchmarks.overheads
 
 import statistics
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -41,15 +42,24 @@ def two_rank_efficiency(pack, scratch):
 
 
 def checkpoint_cost(scratch):
-    config = Config()
-    weights = HlaVit(config.model, 7).state_dict()
+    weights = HlaVit(Config().model, 7).state_dict()
     tensors = {f"{group}/{name}": torch.clone(value) for group in "abcd" for name, value in weights.items()}
+    copying = median_seconds(lambda: checkpoint.copy_to_host(tensors), 3)
+    keeping = median_seconds(
+        lambda: torch._foreach_copy_([tensors[f"a/{name}"] for name in weights], [*weights.values()]), 3
+    )
     saved = checkpoint.Checkpoint(tensors, {"step": 1})
-    seconds = median_seconds(lambda: checkpoint.save(scratch / "checkpoints", saved, 1), 3)
+    writing = median_seconds(lambda: checkpoint.save(scratch / "checkpoints", saved, 1), 3)
+    # How long a thread that holds Python's lock could keep the steps waiting.
+    (writer := threading.Thread(target=checkpoint.save, args=(scratch / "checkpoints", saved, 1))).start()
+    longest_wait = 0
+    while writer.is_alive():
+        longest_wait = max(longest_wait, median_seconds(lambda: time.sleep(1e-4), 1, 0))
     size = sum(tensor.nbytes for tensor in tensors.values()) / 1e6
     print(
-        f"checkpoint of {size:.0f} MB: {seconds:.2f} s, "
-        f"{seconds / 60 / config.train.checkpoint_minutes:.2%} of the default interval"
+        f"checkpoint of {size:.0f} MB: {copying:.2f} s to copy; {writing:.2f} s to write in the "
+        f"background, which held up the main thread for at most {1e3 * longest_wait:.0f} ms; "
+        f"keeping the best weights: {keeping:.3f} s"
     )
 
 

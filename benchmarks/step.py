@@ -1,12 +1,13 @@
 """Training speed of the paper's network: three stock loops and our trainer, in one run on this device.
 
-    python -m benchmarks.step [--batch N] [--only a,b,d]
+    python -m benchmarks.step [--batch N] [--ranks N] [--only a,b,d]
 
-Each loop has a process of its own. The stock loops get their batch for free, already on the device;
-ours reads shards, checks them and augments.
+Each loop has processes of its own. The stock loops get their batch for free, already on the device, and use
+stock DDP on several ranks. Ours reads shards, checks them and augments.
 """
 
 import argparse
+import os
 import statistics
 import sys
 import tempfile
@@ -15,11 +16,10 @@ from pathlib import Path
 
 import torch
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
-
-from benchmarks.common import HLA_VIT, median_seconds, metrics, noise_pack, run
+from benchmarks.common import median_seconds, metrics, noise_pack, ranks, run, torchrun
 from benchmarks.plain import PlainHlaVit, plain_loss
 from hla_vit import hardware
+from hla_vit.files import read_json
 
 LOOPS = {
     "a": "plain fp32 eager loop",
@@ -35,84 +35,104 @@ STEPS_PER_TIMING = 10 if ON_GPU else 1
 WARMUPS, TIMINGS = 3, 7
 
 
-def repeated(action):
-    def timing():
-        for _ in range(STEPS_PER_TIMING):
-            action()
-        if ON_GPU:
-            torch.cuda.synchronize()
-
-    return timing
-
-
-def peak_flops():
-    side = 8192 if ON_GPU else 2048
-    left, right = torch.randn(2, side, side, dtype=hardware.DTYPES[PRECISION], device=DEVICE)
-    return 2 * side**3 * STEPS_PER_TIMING / median_seconds(repeated(lambda: left @ right.T), 15, WARMUPS)
-
-
 def stock_loop(name, batch):
-    tuned = name != "a"
+    """One rank's images a second."""
+    tuned, distributed = name != "a", "RANK" in os.environ
+    if distributed:
+        if ON_GPU:
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        torch.distributed.init_process_group("nccl" if ON_GPU else "gloo")
     layout = torch.channels_last if tuned else torch.contiguous_format
     torch.backends.cudnn.benchmark = tuned
     network = PlainHlaVit(7, fused_attention=tuned).to(DEVICE, memory_format=layout)
     optimizer = torch.optim.Adam(network.parameters(), 4e-5, fused=tuned or None)
+    if distributed:
+        network = torch.nn.parallel.DistributedDataParallel(network, gradient_as_bucket_view=tuned)
     forward = torch.compile(network) if name == "c" else network
     images = torch.randn(batch, 3, 112, 112, device=DEVICE).contiguous(memory_format=layout)
     labels = torch.randint(7, (batch,), device=DEVICE)
 
-    def step():
-        with hardware.autocast(DEVICE, PRECISION if tuned else "fp32"):
-            loss = plain_loss(*forward(images), labels)
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
+    def steps():
+        for _ in range(STEPS_PER_TIMING):
+            with hardware.autocast(DEVICE, PRECISION if tuned else "fp32"):
+                loss = plain_loss(*forward(images), labels)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        loss.item()
 
-    return batch * STEPS_PER_TIMING / median_seconds(repeated(step), TIMINGS, WARMUPS if tuned else 1)
+    seconds = median_seconds(steps, TIMINGS, WARMUPS if tuned else 1)
+    if distributed:
+        torch.distributed.destroy_process_group()
+    return batch * STEPS_PER_TIMING / seconds
 
 
-def our_loop(batch):
-    with tempfile.TemporaryDirectory() as scratch:
-        pack, out, steps = noise_pack(Path(scratch), 100), Path(scratch) / "run", STEPS_PER_TIMING
-        # Compiled, as a run of the paper's length is by default.
-        settings = f"--model.weights=none --train.compile=true --train.batch_size={batch} --eval.every=100000"
-        length = f"--train.log_every={steps} --train.max_steps={steps * (WARMUPS + TIMINGS)}"
-        run(*HLA_VIT, "train", "--data", pack, "--out", out, *settings.split(), *length.split())
-        timed = metrics(out)[WARMUPS:]
-    return (statistics.median(line[name] for line in timed) for name in ("images_per_s", "data_wait"))
+def time_stock(name, batch, world_size, ddp=False, timeout=None):
+    """Images a second of all ranks together, each with `batch` images."""
+    start = torchrun(world_size) if ddp or world_size > 1 else [sys.executable]
+    command = [*start, "-m", "benchmarks.step", "--child", name, "--batch", batch]
+    return world_size * float(run(*command, timeout=timeout))
+
+
+def time_ours(scratch, batch, world_size, *settings, timeout=None):
+    """The median of each logged figure, and the run's folder."""
+    pack = scratch / "pack" if (scratch / "pack").exists() else noise_pack(scratch, 300)
+    out, steps = Path(tempfile.mkdtemp(dir=scratch)), STEPS_PER_TIMING
+    fixed = f"--model.weights=none --train.batch_size={batch * world_size} --eval.every=100000"
+    length = f"--train.log_every={steps} --train.max_steps={steps * (WARMUPS + TIMINGS)}"
+    run(
+        *ranks(world_size),
+        "--data",
+        pack,
+        "--out",
+        out,
+        *fixed.split(),
+        *length.split(),
+        *settings,
+        timeout=timeout,
+    )
+    names = ("images_per_s", "data_wait", "host_share", "utilisation", "memory_gb")
+    figures = {name: statistics.median(line[name] for line in metrics(out)[WARMUPS:]) for name in names}
+    return figures | {"fallbacks": read_json(out / "result.json")["fallbacks"]}, out
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--batch", type=int, default=128 if ON_GPU else 16)
+    parser.add_argument("--batch", type=int, default=128 if ON_GPU else 16, help="images of each rank")
+    parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--only", default="a,b,d,c", help="the loops to time")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:
-        return print(stock_loop(options.child, options.batch))
-    peak = peak_flops()
-    print(f"{hardware.describe(DEVICE)}, torch {torch.__version__}, batch {options.batch}")
-    print(
-        f"{PRECISION} matrix-product peak: {peak / 1e12:.2f} TFLOP/s, or {peak / FLOP_PER_IMAGE:,.1f} "
-        "images/s"
-    )
-    rates = {}
+        speed = stock_loop(options.child, options.batch)
+        if os.environ.get("RANK", "0") == "0":
+            print(speed)
+        return
+    peak = hardware.peak_flops(DEVICE, PRECISION) * (options.ranks if ON_GPU else 1)
+    print(f"{options.ranks} x {hardware.describe(DEVICE)}, torch {torch.__version__}, batch {options.batch}")
+    print(f"{PRECISION} matrix-product peak: {peak / 1e12:.2f} TFLOP/s")
+    speeds = {}
     for name in options.only.split(","):
         start, note = time.perf_counter(), ""
         if name == "d":
-            rates[name], wait = our_loop(options.batch)
-            note = f", data wait {wait:.2%}"
+            with tempfile.TemporaryDirectory() as scratch:
+                # Compiled, as a run of the paper's length is by default.
+                figures, _ = time_ours(Path(scratch), options.batch, options.ranks, "--train.compile=true")
+            speeds[name] = figures["images_per_s"]
+            note = " ".join([f", data wait {figures['data_wait']:.2%}", *figures["fallbacks"]])
         else:
-            rates[name] = float(run(sys.executable, __file__, "--child", name, "--batch", options.batch))
+            speeds[name] = time_stock(name, options.batch, options.ranks)
         print(
-            f"({name}) {LOOPS[name]:<56} {rates[name]:9,.2f} images/s, "
-            f"{rates[name] * FLOP_PER_IMAGE / peak:.0%} of peak{note} [{time.perf_counter() - start:.0f} s "
-            "with start-up]",
+            f"({name}) {LOOPS[name]:<56} {speeds[name]:9,.2f} images/s, "
+            f"{speeds[name] * FLOP_PER_IMAGE / peak:.0%} of peak{note} "
+            f"[{time.perf_counter() - start:.0f} s with start-up]",
             flush=True,
         )
-    if "d" in rates:
+    if "d" in speeds:
         print(
-            ", ".join(f"d/{name} = {rates['d'] / rate:.2f}x" for name, rate in rates.items() if name != "d")
+            ", ".join(
+                f"d/{name} = {speeds['d'] / speed:.2f}x" for name, speed in speeds.items() if name != "d"
+            )
         )
 
 

@@ -3,9 +3,13 @@
 from os import PathLike
 from typing import TYPE_CHECKING
 
+from hla_vit.errors import UserError
+from hla_vit.registry import register
+
 if TYPE_CHECKING:
     from hla_vit.inference.predictor import Predictor
 
+__all__ = ["UserError", "load", "register"]
 __version__ = "0.1.0"
 
 

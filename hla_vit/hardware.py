@@ -3,6 +3,8 @@
 import ctypes
 import os
 import platform
+import time
+from functools import cache
 
 import torch
 
@@ -48,3 +50,22 @@ def describe(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return f"CPU, {torch.get_num_threads()} of {os.cpu_count()} threads"
+
+
+@cache
+def peak_flops(device: torch.device, precision: str) -> float:
+    """The device's speed at one large matrix product, measured in some hundredths of a second."""
+
+    def seconds(matrix: torch.Tensor) -> float:
+        start = time.perf_counter()
+        (matrix @ matrix.T)[0, 0].item()
+        return time.perf_counter() - start
+
+    for side in (2**power for power in range(6, 14)):
+        # Not zeros, on which a GPU draws less power and runs faster than it ever does in training.
+        matrix = (
+            torch.linspace(0, side**2, side**2, device=device).sin_().view(side, side).to(DTYPES[precision])
+        )
+        if (best := min(seconds(matrix) for _ in range(3))) > 0.004:
+            break
+    return 2 * side**3 / best

@@ -27,7 +27,13 @@ _FORMAT_1_KEYS = {
     "layout": str,
     "weights_sha256": str,
 }
-_KEYS = _FORMAT_1_KEYS | {"origin": dict, "trained_on_sha256": str, "record_sha256": str}
+_KEYS = _FORMAT_1_KEYS | {
+    "origin": dict,
+    "plugins": list,
+    "metrics": dict,
+    "trained_on_sha256": str,
+    "record_sha256": str,
+}
 _PREPROCESSING_KEYS = {"size": int, "grey": bool, "mean": list, "std": list}
 # The model settings of format 1 with their defaults. Its card lists each one that differs.
 _FORMAT_1_DEFAULTS = {
@@ -52,6 +58,9 @@ _FORMAT_1_SETTINGS: dict[str, Any] = {name: type(value) for name, value in _FORM
     "weights": str,
     "weights_colour": str,
     "init": str | None,
+    **dict.fromkeys(
+        ("local_attention", "vit", "flip_average"), bool | None
+    ),  # An empty YAML value meant off.
     "fusion_local": int | float | None,
     **dict.fromkeys(("mlp_ratio", "drop_path", "lambda_local"), int | float),
 }

@@ -69,9 +69,28 @@ def learner_and_batches(data, count, **changes):
 
     config = config_of(data, "", **changes)
     plan, (network, _) = Plan(config, Pack(data)), first_network(config, Pack(data).classes)
-    learner = Learner(config, Runtime(config.train), network, 20, None)
-    loader = TrainingLoader(plan.images, plan.order, 14, learner.runtime.device)
+    learner = Learner(plan, Runtime(config.train), network, None)
+    runtime, widths = learner.runtime, learner.objective.draw_widths
+    loader = TrainingLoader(
+        plan.images, plan.order, widths, runtime.device, rank=runtime.rank, world_size=runtime.world_size
+    )
     return learner, list(loader.batches(range(count)))
+
+
+def rehearse(learner, batches):
+    """Compiles and records as the trainer would, and returns the notices."""
+    from hla_vit.training.rehearsal import Rehearsal
+
+    return [notice.text for notice in Rehearsal(learner, 20).run(batches.__getitem__)]
+
+
+def state_of(learner):
+    """Copies of all that a checkpoint would hold, but for BatchNorm's unused counters."""
+    return {
+        name: tensor.to("cpu", copy=True)
+        for name, tensor in learner.state()[0].items()
+        if "num_batches" not in name
+    }
 
 
 def cli(*arguments):
@@ -119,7 +138,7 @@ def finish(process, code=0, timeout=300):
     return output
 
 
-def start_ranks(count, arguments, program=("-m", "hla_vit", "train")):
+def start_ranks(count, arguments, program=("-m", "hla_vit", "train"), environment=lambda rank: {}):
     """Real ranks without a launcher, which saves its start-up and lets a test signal just one."""
     world = {
         "WORLD_SIZE": count,
@@ -127,7 +146,7 @@ def start_ranks(count, arguments, program=("-m", "hla_vit", "train")):
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": free_port(),
     }
-    environments = (world | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(count))
+    environments = (world | {"RANK": rank, "LOCAL_RANK": rank} | environment(rank) for rank in range(count))
     return [
         start(sys.executable, *program, *arguments, env={k: str(v) for k, v in env.items()})
         for env in environments

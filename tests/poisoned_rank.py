@@ -7,14 +7,13 @@ import torch
 from torch.nn.modules.module import register_module_forward_hook
 
 from hla_vit.cli import main
-from hla_vit.model.ir50 import PReLU
 
 calls = 0
 
 
 def poison(module, inputs, output):
     global calls
-    if isinstance(module, PReLU) and module.training and os.environ["RANK"] == "1":
+    if isinstance(module, torch.nn.PReLU) and module.training and os.environ["RANK"] == "1":
         calls += 1
         return output + torch.inf if calls == 9 else None
 

@@ -9,8 +9,10 @@ import sys
 from torch.nn import functional as F
 
 from hla_vit.cli import main
-from hla_vit.model.ir50 import PReLU
+from hla_vit.speed.prelu import VectorisedPReLU
 
 if __name__ == "__main__":
-    PReLU.forward = lambda self, input: F.softplus(input, beta=4).lerp(input, self.weight[:, None, None])
+    VectorisedPReLU.forward = lambda self, input: F.softplus(input, beta=4).lerp(
+        input, self.weight[:, None, None]
+    )
     main(["train", *sys.argv[1:]])

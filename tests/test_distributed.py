@@ -1,12 +1,16 @@
 """Real ranks under DDP and ZeRO."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 
+from hla_vit import registry
 from hla_vit.config import TrainConfig
 from hla_vit.errors import UserError
 from hla_vit.training import checkpoint
 from hla_vit.training.launcher import agreed_precision
+from hla_vit.training.zero import check_shardable
 from tests.helpers import (
     ROOT,
     accelerate_launch,
@@ -17,6 +21,7 @@ from tests.helpers import (
     result,
     run_ranks,
     train,
+    train_until,
     weight_gap,
 )
 
@@ -29,7 +34,13 @@ ACCUMULATING = {"train__clip_norm": 0.5, "train__accumulation": 2, "train__lr": 
 def gradient_averages(run):
     """Adam's first moments. Unlike its updates, they would show a wrong scale of the gradients."""
     saved = checkpoint.load(checkpoint.newest_first(run / "checkpoints")[0])
-    return torch.cat([moment.flatten() for _, moment in sorted(saved.group("exp_avg").items())])
+    return torch.cat(
+        [
+            moment.flatten()
+            for name, moment in sorted(saved.group("optimizer").items())
+            if name.endswith("/exp_avg")
+        ]
+    )
 
 
 def test_two_launched_ranks_match_one_and_count_each_image_once(data, tmp_path):
@@ -47,6 +58,7 @@ def test_two_launched_ranks_match_one_and_count_each_image_once(data, tmp_path):
 def test_a_closed_runtime_leaves_no_thread_that_could_abort_the_exit():
     program = """
 from pathlib import Path
+from hla_vit import registry
 from hla_vit.config import TrainConfig
 from hla_vit.training.runtime import Runtime
 
@@ -119,6 +131,27 @@ def test_a_run_moves_between_world_sizes_and_between_zero_and_ddp(data, tmp_path
     assert len(seen("whole-images")) == 20 * 16 and seen("moved-images") == seen("whole-images")
     assert losses(tmp_path / "moved") == pytest.approx(losses(tmp_path / "whole"), abs=1e-5)
     assert result(tmp_path / "moved")["world_size"] == 4
+
+
+def test_any_elementwise_optimizer_moves_between_zero_and_ddp(data, tmp_path):
+    settings = FROZEN | {"train__optimizer": "radam", "train__ema": 0.5, "train__freeze": "stem"}
+    settings |= {"train__max_steps": 9, "train__checkpoint_every": 3, "train__lr": 1e-2}
+    train(data, tmp_path / "whole", **settings)
+    train_until(3, data, moved := tmp_path / "moved", **settings)
+    arguments = flags(data, moved, train__zero_stage=2, **settings)
+    run_ranks(2, [6, tmp_path / "images", *arguments], program=["-m", "tests.recording_rank"])
+    train(data, moved, **settings)
+    for name in ("loss", "grad_norm"):
+        ours, expected = ([line[name] for line in metrics(run)] for run in (moved, tmp_path / "whole"))
+        assert ours == pytest.approx(expected, rel=1e-3)
+    assert weight_gap(moved, tmp_path / "whole") < 1e-4
+
+
+@pytest.mark.parametrize("name", sorted(registry.parts("optimizer")))
+def test_zero_refuses_the_optimizers_that_need_whole_tensors(name):
+    needs_whole_tensors = name in ("adafactor", "lamb", "muon")
+    with pytest.raises(UserError, match="cannot shard") if needs_whole_tensors else nullcontext():
+        check_shardable(TrainConfig(optimizer=name))
 
 
 def test_a_batch_that_the_ranks_do_not_divide_is_said_once(data, tmp_path):

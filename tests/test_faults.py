@@ -18,6 +18,7 @@ from hla_vit.training import checkpoint
 from tests.helpers import (
     ROOT,
     accelerate_launch,
+    cli,
     finish,
     flags,
     flip_byte,
@@ -28,6 +29,7 @@ from tests.helpers import (
     run_ranks,
     start,
     start_ranks,
+    state_of,
     train,
     train_until,
     wait_for,
@@ -41,37 +43,36 @@ ENDLESS = {"train__max_steps": 100_000, "train__checkpoint_every": None}
 @pytest.mark.parametrize("place", ["activation", "gradient", "loss"])
 def test_a_non_finite_value_changes_nothing(data, place):
     learner, (batch,) = learner_and_batches(data, 1)
-    learner.step(batch, 1e-3)
-    before = {
-        name: tensor.clone() for name, tensor in learner.state()[0].items() if "num_batches" not in name
-    }
+    learner.step(batch, 0, 1e-3)
+    before = state_of(learner)
     network = learner.network
+    position = network.streams["global"].encoder.position
     hook = {
         "activation": lambda: network.backbone.stem.register_forward_hook(lambda *args: args[2] * torch.inf),
-        "gradient": lambda: network.encoder.position.register_hook(lambda gradient: gradient * torch.nan),
-        "loss": lambda: network.register_forward_hook(
+        "gradient": lambda: position.register_hook(lambda gradient: gradient * torch.nan),
+        "loss": lambda: network.streams["local"].head.register_forward_hook(
             lambda *args: args[2] + torch.tensor([-torch.inf, *[0] * 6])
         ),
     }[place]()
-    learner.step(batch, 1e-3)
-    after = learner.state()[0]
+    learner.step(batch, 1, 1e-3)
+    after = state_of(learner)
     assert learner.guard.skipped == 1 and all(torch.equal(after[name], before[name]) for name in before)
     hook.remove()
-    learner.step(batch, 1e-3)
+    learner.step(batch, 1, 1e-3)
     assert learner.guard.failing == 0 and not torch.equal(
-        network.encoder.position, before["model/encoder.position"]
+        position, before["model/global_stream.encoder.position"]
     )
 
 
 def test_an_overflowing_variance_stays_out_of_the_statistics(data):
     learner, (batch,) = learner_and_batches(data, 1)
     learner.network.backbone.stem[0].weight.data *= 1e21
-    learner.step(batch, 1e-3)
+    learner.step(batch, 1, 1e-3)
     assert all(tensor.isfinite().all() for tensor in learner.network.state_dict().values())
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_a_step_never_asks_the_device_for_a_value(data, precision):
+def test_a_step_never_asks_the_device_for_a_value(data, finished_run, precision):
     operations = set()
 
     class Recorder(TorchDispatchMode):
@@ -79,10 +80,19 @@ def test_a_step_never_asks_the_device_for_a_value(data, precision):
             operations.add(function.__name__.partition(".")[0])
             return function(*args, **(kwargs or {}))
 
-    learner, (batch,) = learner_and_batches(data, 1, train__clip_norm=1.0, train__precision=precision)
+    settings = {
+        "train__ema": 0.9,
+        "train__sam": 0.05,
+        "train__loss": "focal",
+        "train__teacher": str(finished_run),
+    }
+    settings |= {"augment__mixup": 1, "augment__cutmix": 1, "augment__colour": 0.2, "train__clip_norm": 1.0}
+    learner, (batch,) = learner_and_batches(data, 1, train__precision=precision, **settings)
     with Recorder():
-        learner.step(batch, 1e-3)
-    assert "_fused_adamw_" in operations and not operations & {"_local_scalar_dense", "nonzero", "equal"}
+        learner.step(batch, 1, 1e-3)
+    # lift_fresh makes a tensor from Python's values, which a GPU would have to be sent.
+    assert "_fused_adamw_" in operations
+    assert not operations & {"_local_scalar_dense", "nonzero", "equal", "lift_fresh"}
 
 
 @pytest.mark.parametrize("stage", [0, 2])
@@ -99,6 +109,12 @@ def test_divergence_stops_with_the_step_and_the_cause(data, tmp_path):
     assert "since step 2" in message and "--train.lr" in message
     saved = checkpoint.load(checkpoint.newest_first(tmp_path / "checkpoints")[0])
     assert all(tensor.isfinite().all() for tensor in saved.tensors.values())
+    said = cli("train", *flags(data, tmp_path, train__max_steps=2))
+    assert (
+        "has moved to" in said
+        and len(losses(tmp_path)) == 2
+        and (tmp_path / "diverged-1/checkpoints").is_dir()
+    )
 
 
 @pytest.mark.parametrize("damage", [lambda path: flip_byte(path, -50), lambda path: os.truncate(path, 999)])

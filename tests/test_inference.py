@@ -78,9 +78,9 @@ def test_flip_averaging_is_the_mean_of_both_views_in_prediction_alone(finished_r
     averaging.config = dataclasses.replace(plain.config, flip_average=True)
     pixels = Pack(data).split("test").read(np.arange(3))
     images = network_input(plain, torch.from_numpy(pixels))
-    expected = (plain(images) + plain(images.flip(3))) / 2
-    assert not torch.allclose(plain(images), expected, atol=1e-3)
-    torch.testing.assert_close(averaging(images), expected)
+    expected = (plain.predict(images) + plain.predict(images.flip(3))) / 2
+    assert not torch.allclose(plain.predict(images), expected, atol=1e-3)
+    torch.testing.assert_close(averaging.predict(images), expected)
     torch.testing.assert_close(attention_maps(averaging, pixels[0])[0], plain.fuse(expected)[0].softmax(0))
     torch.testing.assert_close(averaging.train()(images), plain.train()(images))
     unlearned = flags(data, tmp_path, model__flip_average=True, augment__flip=False)
@@ -173,7 +173,9 @@ def test_fine_tuning_keeps_the_network_and_the_rows_of_known_classes(finished_ru
         first_network(parse(arguments), ["sadness", "anger", "pain"]),
     )
     images, rows = torch.rand(2, 3, 32, 32), [earlier.classes.index(name) for name in ("sadness", "anger")]
-    torch.testing.assert_close(network.eval()(images)[..., :2], earlier.network(images)[..., rows])
+    torch.testing.assert_close(
+        network.eval().predict(images)[..., :2], earlier.network.predict(images)[..., rows]
+    )
     assert "random rows: pain" in cli("train", *arguments, "--train.max_steps=2")
     assert "does not fit" in refusal("train", *arguments[:-1], tmp_path / "deeper", "--model.depth=3")
 
@@ -205,9 +207,9 @@ def test_explain_draws_each_models_maps(finished_run, data, faces, tmp_path):
     baseline = load_model(tmp_path / "baseline").network
     probabilities, maps = attention_maps(baseline, pixels)
     # On a pooled linear head, Grad-CAM is the class activation map.
-    features = baseline.features(network_input(baseline, torch.tensor(pixels[None])))[0]
+    features = baseline.feature_map(network_input(baseline, torch.tensor(pixels[None])))[0]
     activation = torch.einsum(
-        "c,chw->hw", baseline.heads["local_stream"].weight[probabilities.argmax()], features
+        "c,chw->hw", baseline.streams["local"].head.weight[probabilities.argmax()], features
     )
     torch.testing.assert_close(maps["Grad-CAM"], activation.relu() / 16)
     cli(

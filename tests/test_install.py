@@ -7,8 +7,8 @@ import pytest
 from tests.helpers import ROOT, cli, finish, refusal, result, start
 
 
-@pytest.mark.parametrize("kind", ["wheel", "git"])
-def test_an_installed_copy_runs_the_demo_from_another_folder(tmp_path, kind):
+def installed(kind, tmp_path):
+    """A folder with a copy that pip has installed from a wheel or from git."""
     litter = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")
     source, site = shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=litter), tmp_path / "site"
     if kind == "wheel":
@@ -31,6 +31,12 @@ def test_an_installed_copy_runs_the_demo_from_another_folder(tmp_path, kind):
             package,
         )
     )
+    return site
+
+
+@pytest.mark.parametrize("kind", ["wheel", "git"])
+def test_an_installed_copy_runs_the_demo_from_another_folder(tmp_path, kind):
+    site = installed(kind, tmp_path)
     assert {path.name.partition("-")[0] for path in site.iterdir()} == {"bin", "hla_vit"}
     elsewhere = {"cwd": tmp_path, "env": {"PYTHONPATH": str(site)}}
     assert str(site) in finish(start(sys.executable, "-c", "import hla_vit; print(hla_vit)", **elsewhere))

@@ -51,10 +51,7 @@ def test_a_record_saved_in_another_layout_of_json_still_opens(finished_run, tmp_
         load_model(path.parent)
 
 
-NOT_YET = pytest.mark.xfail(reason="train does not yet write a finished run's model again", strict=True)
-
-
-@pytest.mark.parametrize("keep_checkpoints", [pytest.param(True, marks=NOT_YET), False])
+@pytest.mark.parametrize("keep_checkpoints", [True, False])
 def test_the_advice_for_a_deleted_model_works(finished_run, faces, tmp_path, monkeypatch, keep_checkpoints):
     monkeypatch.chdir(tmp_path)
     run = shutil.copytree(finished_run, tmp_path / "my run")

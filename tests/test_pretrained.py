@@ -74,7 +74,7 @@ def test_published_layouts_reproduce_upstream_outputs(shared, tmp_path, layout, 
     (save_file if file.endswith("safetensors") else torch.save)(wrap(filled(shared, layout)), tmp_path / file)
     network = load(tmp_path / file)
     with torch.no_grad():
-        output = network.features(((INPUT.flip(1) if bgr else INPUT) + 1) / 2)
+        output = network.feature_map(((INPUT.flip(1) if bgr else INPUT) + 1) / 2)
     assert network.layout == layout
     assert np.abs(output.numpy() - np.load(shared / f"data/ir50/{layout}.stage3.npy")).max() < 1e-3
 

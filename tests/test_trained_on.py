@@ -77,7 +77,6 @@ def test_a_subset_of_train_counts_only_the_images_in_its_batches(data, tmp_path)
 def test_a_fine_tune_remembers_its_origin_after_that_is_gone(finished_run, leaky, tmp_path):
     origin, run = shutil.copytree(finished_run / "model", tmp_path / "origin"), tmp_path / "run"
     config, pack = config_of(leaky, run, model__init=str(origin)), Pack(leaky)
-    Plan(config, pack).remember_origin()
     train(leaky, run, model__init=str(origin), train__max_steps=1)
     tuned, weights_sha256 = load_model(run), sha256_of(origin / "model.safetensors")
     shutil.rmtree(origin)

@@ -1,3 +1,4 @@
+import copy
 import json
 import shutil
 
@@ -6,13 +7,13 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from hla_vit.config import TrainConfig
-from hla_vit.data.augment import NOISE_WIDTH, augment
+from hla_vit.data.batch import split_draws
 from hla_vit.data.index import Pack
-from hla_vit.data.loader import TrainingLoader
 from hla_vit.events import Finished, Started
+from hla_vit.model.network import stack_logits
 from hla_vit.training import batchnorm
-from hla_vit.training.optim import build_optimizer, learning_rate
-from hla_vit.training.plan import Plan, first_network
+from hla_vit.training.plan import first_network
+from hla_vit.training.schedule import learning_rate
 from tests.helpers import (
     cli,
     config_of,
@@ -32,17 +33,17 @@ from tests.helpers import (
 def test_the_trainer_equals_a_textbook_loop(data, tmp_path):
     config = config_of(data, tmp_path, train__clip_norm=0.5, train__max_steps=6)
     train(data, tmp_path, train__clip_norm=0.5, train__max_steps=6)
-    plan, (network, _) = Plan(config, Pack(data)), first_network(config, Pack(data).classes)
+    learner, batches = learner_and_batches(data, 6)  # Only for its batches and their augmentation.
+    network, _ = first_network(config, Pack(data).classes)
+    decaying = [each for name, each in network.named_parameters() if each.ndim > 1 and "position" not in name]
+    others = [each for each in network.parameters() if each not in set(decaying)]
     optimizer = torch.optim.AdamW(
-        [
-            {k: g[k] for k in ("params", "weight_decay")}
-            for g in build_optimizer(network, config.train).param_groups
-        ]
+        [{"params": decaying, "weight_decay": 0.05}, {"params": others}], weight_decay=0
     )
-    loader = TrainingLoader(plan.images, plan.order, NOISE_WIDTH + network.noise_width, torch.device("cpu"))
     expected = []
-    for step, (pixels, targets, noise) in enumerate(loader.batches(range(6))):
-        local, global_ = network(augment(pixels, noise, 32, config.augment), noise[:, NOISE_WIDTH:])
+    for step, batch in enumerate(batches):
+        draws, targets = split_draws(batch.draws, learner.objective.draw_widths), batch.targets["classes"]
+        local, global_ = stack_logits(network(learner.objective.augment(batch).images, draws))
         criterion = torch.nn.CrossEntropyLoss(label_smoothing=0.1)
         (
             loss := 0.4 * criterion(local, targets.argmax(1)) + 0.6 * criterion(global_, targets.argmax(1))
@@ -54,18 +55,26 @@ def test_the_trainer_equals_a_textbook_loop(data, tmp_path):
         optimizer.zero_grad()
         expected.append(loss.item())
     assert losses(tmp_path) == pytest.approx(expected, abs=2e-5)
+    for line in metrics(tmp_path):
+        assert line["loss"] == pytest.approx(0.4 * line["loss_local"] + 0.6 * line["loss_global"])
 
 
 def test_layer_decay_slows_each_earlier_block_of_the_backbone(data):
     def first_moves(decay):
         learner, (batch,) = learner_and_batches(data, 1, train__layer_decay=decay, train__weight_decay=0)
-        before = learner.weights()
-        learner.step(batch, 1e-2)
-        return {name: (value - before[name]).abs().max() for name, value in learner.weights().items()}
+        before = copy.deepcopy(learner.network.state_dict())
+        learner.step(batch, 0, 1e-2)
+        return {
+            name: (value - before[name]).abs().max() for name, value in learner.network.state_dict().items()
+        }
 
     plain, slowed = first_moves(1), first_moves(0.5)
     units = len({name.split(".")[2] for name in plain if name.startswith("backbone.units")})
-    depths = {"heads.local_stream.weight": 0, "encoder.position": 0, "backbone.stem.0.weight": units + 1}
+    depths = {
+        "local_stream.head.weight": 0,
+        "global_stream.encoder.position": 0,
+        "backbone.stem.0.weight": units + 1,
+    }
     depths |= {f"backbone.units.{unit}.conv1.weight": units - unit for unit in range(units)}
     for name, depth in depths.items():
         assert slowed[name] / plain[name] == pytest.approx(0.5**depth, rel=1e-3)
@@ -156,4 +165,4 @@ def test_schedules():
 )
 def test_batchnorm_default(per_pass, ranks, weights, mode):
     config = config_of("", "", model__weights=weights, train__batch_norm="auto")
-    assert batchnorm.resolve_mode(config, per_pass, ranks) == mode
+    assert batchnorm.resolve_mode(config, torch.nn.BatchNorm2d(1), per_pass, ranks) == mode

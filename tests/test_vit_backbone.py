@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 from hla_vit.config import ModelConfig
 from hla_vit.errors import UserError
 from hla_vit.model.network import HlaVit, build_pretrained
+from hla_vit.speed import adapt
 from tests.helpers import cli, flags, losses, picture, result, run_ranks, train
 
 DINO, DINO_WITH_REGISTERS = "vit_small_patch14_dinov2", "vit_small_patch14_reg4_dinov2"
@@ -27,12 +28,14 @@ def weights_file(name, folder):
 def test_the_map_is_timms_own_patch_tokens_at_another_size(name, tmp_path):
     path = weights_file(name, tmp_path)
     reference = timm.create_model(name, pretrained=True, pretrained_cfg_overlay={"file": path}, img_size=112)
-    backbone = build_pretrained(ModelConfig(backbone=name, weights=path, vit=False), 7).backbone
+    network = build_pretrained(ModelConfig(backbone=name, weights=path, vit=False), 7)
+    backbone = network.backbone
     images = torch.randn(2, 3, 112, 112)
     with torch.no_grad():
         expected = reference.forward_features(images)[:, reference.num_prefix_tokens :]
         torch.testing.assert_close(backbone(images).flatten(2).mT, expected)
-        with torch.autocast("cpu", torch.bfloat16):  # Where attention is two plain products.
+        adapt(network, torch.device("cpu"), "bf16")  # Its attention becomes two plain products.
+        with torch.autocast("cpu", torch.bfloat16):
             assert (backbone(images).flatten(2).mT - expected).norm() < 0.03 * expected.norm()
 
 
@@ -60,7 +63,8 @@ def test_it_trains_alike_compiled_and_under_zero_and_can_be_used(data, tmp_path)
     run_ranks(2, flags(data, tmp_path / "zero", train__zero_stage=2, **TINY))
     for other in ("compiled", "zero"):
         assert losses(tmp_path / other) == pytest.approx(losses(run), abs=1e-4)
-    assert result(tmp_path / "compiled")["compiled"]
+    assert result(tmp_path / "compiled")["compiled_parts"] == ["backbone", "stream global"]
+    assert result(tmp_path / "zero")["batch_norm"] == "none"
     picture(0).save(face := tmp_path / "face.png")
     cli("explain", run, face, "--cropped", "--out", tmp_path / "maps.png")
     cli("export", run, tmp_path / "model.onnx")  # It checks its own outputs.

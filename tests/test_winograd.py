@@ -9,9 +9,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from hla_vit.config import preset
-from hla_vit.model import winograd
 from hla_vit.model.network import HlaVit
-from hla_vit.training.compiling import compile_blocks
+from hla_vit.speed import adapt, winograd
+from hla_vit.speed.compiling import compile_blocks
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -81,32 +81,29 @@ def test_other_convolutions_are_left_alone(settings):
     assert direct_convolutions(sped_up(**settings), torch.randn(16, 64, 8, 8)) == 1
 
 
-def test_oblong_maps_mixed_precision_and_export_take_torchs_own():
+def test_oblong_maps_and_export_take_torchs_own():
     layer, features = sped_up(), torch.randn(16, 64, 8, 8)
     assert direct_convolutions(layer, features) == 0
     assert direct_convolutions(layer, torch.randn(16, 64, 8, 9)) == 1
-    with torch.autocast("cpu"):
-        assert direct_convolutions(layer, features) == 1
     assert direct_convolutions(torch.export.export(layer, (features,)).module(), features) == 1
 
 
 @pytest.mark.parametrize(("name", "images", "size"), [("small", 64, 64), ("paper", 64, 32)])
-def test_a_whole_network_matches_its_fp64_self(name, images, size, monkeypatch):
+def test_a_whole_network_matches_its_fp64_self(name, images, size):
     torch.manual_seed(0)
     network = HlaVit(dataclasses.replace(preset(name).model, image_size=size, depth=1), 7)
     for parameter in network.parameters():
         parameter.data += 0.01 * torch.randn_like(parameter)  # timm starts each residual branch at zero.
     batch = torch.rand(images, 3, size, size)
     with torch.no_grad():
-        ours, exact = network(batch), copy.deepcopy(network).double()(batch.double())
-        monkeypatch.setattr(winograd, "_AVX2_ONLY", False)
-        assert not torch.equal(ours, network(batch))
-    assert error(ours, exact) < 1e-4
+        plain, exact = network.predict(batch), copy.deepcopy(network).double().predict(batch.double())
+        ours = adapt(network, torch.device("cpu"), "fp32").predict(batch)
+    assert any(isinstance(layer, winograd.WinogradConv2d) for layer in network.modules())
+    assert error(ours, exact) < 1e-4 and not torch.equal(ours, plain)
 
 
 @pytest.mark.parametrize(("precision", "compiled"), [("fp32", False), ("bf16", True)])
 def test_compiling_leaves_winograds_blocks_eager(precision, compiled):
     network = HlaVit(dataclasses.replace(preset("paper").model, depth=1), 7)
-    compile_blocks(network, True, precision)
-    assert (network.backbone.units[-1]._compiled_call_impl is not None) == compiled
-    assert network.encoder.blocks[0]._compiled_call_impl is not None
+    blocks = compile_blocks(adapt(network, torch.device("cpu"), precision))
+    assert (network.backbone.units[-1] in blocks["backbone"]) == compiled and blocks["stream global"]

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from importlib import import_module
 
 import hla_vit
+from hla_vit import plugins
 from hla_vit.errors import UserError
 from hla_vit.text import printable, without_secrets
 
@@ -47,7 +48,7 @@ def _dispatch(arguments: Sequence[str]) -> None:
             "hla-vit needs Linux or macOS. On Windows, run `wsl --install`, then install hla-vit inside WSL."
         )
     elif command in COMMANDS:
-        import_module(f"hla_vit.cli.{command}").run(rest)
+        import_module(f"hla_vit.cli.{command}").run(plugins.load_flagged(rest))
     else:
         raise UserError(f"There is no command '{command}'. Choose one of {', '.join(COMMANDS)}.")
 

@@ -57,6 +57,13 @@ class Parser(argparse.ArgumentParser):
         actions = {None: _Store, "store": _Store, "store_true": _StoreTrue, "append": _Append}
         for name, action in actions.items():
             self.register("action", name, action)
+        # `main` has taken this flag out already. It stands here for --help.
+        self.add_argument(
+            "--plugin",
+            metavar="FILE",
+            default=argparse.SUPPRESS,
+            help="a .py file or module that registers parts; may be repeated",
+        )
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. `{self.prog} --help` lists the options.")

@@ -18,7 +18,7 @@ FIELDS = {field.name: field for field in dataclasses.fields(Config) if field.nam
     for field in dataclasses.fields(section)
     if field.name != "arguments"
 }
-PATHS = ("data", "model.weights", "model.init")
+PATHS = ("data", "model.weights", "model.init", "train.teacher")
 """Settings that may name a local file."""
 
 

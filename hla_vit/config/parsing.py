@@ -19,6 +19,7 @@ from hla_vit.config.dotted import (
     is_same_origin,
     picked,
 )
+from hla_vit.config.parts import with_checked_parts
 from hla_vit.config.settings import Config
 from hla_vit.config.values import Typed, checked
 from hla_vit.errors import UserError
@@ -134,17 +135,20 @@ def _resolve(own: list[Layer]) -> Config:
 
 def _network_of(origin: str, run: Path) -> Layer:
     try:
-        return _layer(as_stored(flatten({"model": hub.model_record(origin)["model"]})))
+        record = hub.model_record(origin)
+        return _layer(as_stored(flatten({"model": record["model"], "plugins": record.get("plugins", [])})))
     except UserError:
         # A fine-tuning run that has begun knows its network, and no longer needs its origin.
         with suppress(UserError):
             stored = read_settings(run / "config.yaml")
             if is_same_origin(stored.get("model.init"), origin):
-                return {name: value for name, value in stored.items() if name.startswith("model.")}
+                return {
+                    name: value for name, value in stored.items() if name.startswith(("model.", "plugins"))
+                }
         raise
 
 
 def _finish(settings: Layer) -> Config:
-    config = assemble(settings)
+    config = assemble(with_checked_parts(settings))
     rules.check(config)
     return config

@@ -3,18 +3,55 @@
 import warnings
 from collections.abc import Collection
 
-from hla_vit.config.settings import Config
+from hla_vit.config.settings import Config, ModelConfig
 from hla_vit.errors import UserError
 
 
 def check(config: Config) -> None:
+    _check_streams(config.model)
+    _check_selection(config)
     model = config.model
+    if config.train.sam and config.train.zero_stage:
+        raise UserError(
+            "train.sam needs the whole gradient before each update, which ZeRO never holds. "
+            "Use --train.zero_stage 0."
+        )
     if model.width % model.heads:
         raise UserError(f"model.heads ({model.heads}) must divide model.width ({model.width}). Change one.")
     if model.flip_average and not config.augment.flip:
         raise UserError(
             "model.flip_average shows the network mirror images, but augment.flip is off, so it never "
             "learns them. Add --model.flip_average false."
+        )
+
+
+def _check_streams(model: ModelConfig) -> None:
+    if not model.streams or len(set(model.streams)) < len(model.streams):
+        raise UserError("model.streams must name at least one stream, and each only once.")
+    if "fused" in model.streams:
+        raise UserError("'fused' names the streams' joint prediction. Give the stream another name.")
+    for weights in (model.stream_weights(), model.stream_weights(fusing=True)):
+        if min(weights.values()) < -1e-9 or not any(weights.values()):
+            raise UserError(
+                "The weights of the streams beside the paper's must sum to at most 1, and some stream needs "
+                "a weight above 0. Change --model.streams.NAME.weight or fusion_weight."
+            )
+
+
+def _check_selection(config: Config) -> None:
+    select, choices = (
+        config.eval.select,
+        ["auto", "accuracy", "mean_class_accuracy", *config.eval.metrics, "last"],
+    )
+    if select not in choices:
+        raise UserError(
+            f"eval.select is {select}, but must be one of {', '.join(choices)}. "
+            "Add a metric with --eval.metrics."
+        )
+    if config.train.patience and (select == "last" or config.train.include_val):
+        raise UserError(
+            "train.patience follows the val score that picks the weights. Remove it, or else remove "
+            "train.include_val and eval.select last."
         )
 
 
@@ -28,16 +65,19 @@ def check_flags_apply(config: Config, flags: Collection[str]) -> None:
             model.backbone.startswith("ir") and not model.init and not model.from_scratch,
             "no IR50 file is loaded",
         ),
+        ("train.teacher_weight train.teacher_temperature", train.teacher, "there is no --train.teacher"),
+        ("plugins", False, "it is only a record. Code is loaded by --plugin"),
         ("train.lr_decay", train.schedule == "exponential", f"train.schedule is {train.schedule}"),
     ):
         for name in names.split():
             if name in flags and not applies:
                 raise UserError(f"--{name} does not apply, because {reason}. Remove it.")
     # The runs of an ablation share their flags, so the settings of a stream that is off are allowed.
+    has_local, has_global = (name in model.active_streams for name in ("local", "global"))
     for names, applies in (
-        ("width depth heads mlp_ratio drop_path", model.vit),
-        ("attention_order reduction eca_kernel", model.local_attention),
-        ("lambda_local fusion_local", model.vit and model.local_attention),
+        ("width depth heads mlp_ratio drop_path", has_global),
+        ("attention_order reduction eca_kernel", has_local and model.local_attention),
+        ("lambda_local fusion_local", has_local and has_global),
     ):
         unused = [f"--model.{name}" for name in names.split() if f"model.{name}" in flags]
         if unused and not applies:

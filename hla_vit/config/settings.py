@@ -29,6 +29,9 @@ IMAGE_SIZE = Range("a multiple of 16, from 16 to 512", lambda value: value % 16 
 OPERATIONAL = (
     "Marks a setting that changes how a run proceeds, not what it learns. It may differ on resuming."
 )
+PAPER_STREAMS = ("local", "global")
+STREAM_WEIGHTS = ("weight", "fusion_weight")
+"""The arguments that every other stream has: its share of the loss, and of a prediction."""
 
 
 @dataclass(frozen=True)
@@ -49,8 +52,10 @@ class Section:
 class ModelConfig(Section):
     """The network. The defaults are the paper's."""
 
-    backbone: str = "ir50"
-    """ir50, ir-tiny, or from timm: a convolutional network, cut at stride 16, or a plain ViT."""
+    backbone: Annotated[str, Picks("backbone")] = "ir50"
+    """ir50, ir-tiny, a plug-in's, or from timm: a convolutional network, cut at stride 16, or a plain ViT."""
+    backbone_drop_path: Annotated[float, BELOW_1] = 0.0
+    """Stochastic depth in the last block of a ViT backbone; it rises from 0 in the first."""
     weights: str = "minchul/cvlface_adaface_ir50_webface4m"
     """Pretrained weights of the backbone: a file, a hub id, or none to start from scratch."""
     init: str | None = None
@@ -59,6 +64,8 @@ class ModelConfig(Section):
     """The channel order that an IR50 file was trained on. auto: BGR for AdaFace's .ckpt, else RGB."""
     image_size: Annotated[int, IMAGE_SIZE] = 112
     """The side of the network's input, a multiple of 16."""
+    streams: Annotated[tuple[str, ...], Picks("stream")] = PAPER_STREAMS
+    """The streams on the backbone's map. --model.streams.NAME.weight is a plug-in's share of the loss."""
     local_attention: bool = True
     """The hybrid local attention stream. With this and vit off, the network is the paper's baseline."""
     vit: bool = True
@@ -89,7 +96,34 @@ class ModelConfig(Section):
     @property
     def from_scratch(self) -> bool:
         """Whether the backbone starts from random weights."""
-        return not self.init and self.weights == "none"
+        return not self.init and self.weights.lower() == "none"
+
+    @property
+    def active_streams(self) -> list[str]:
+        """With every stream switched off, the local one remains as plain average pooling."""
+        is_on = {"local": self.local_attention, "global": self.vit}
+        return [name for name in self.streams if is_on.get(name, True)] or ["local"]
+
+    def stream_weights(self, fusing: bool = False) -> dict[str, float]:
+        """Shares that sum to 1. The paper's streams divide what the others leave, as λ₁ and λ₂."""
+        names, weights = self.active_streams, {}
+        for name in names:
+            if name not in PAPER_STREAMS:
+                own = self.arguments_of(f"streams.{name}")
+                weight = own.get("weight", 1 / len(names))
+                weights[name] = own.get("fusion_weight", weight) if fusing else weight
+        taken = sum(weights.values())
+        papers = [name for name in names if name in PAPER_STREAMS]
+        if not papers:
+            return {name: weight / (taken or 1) for name, weight in weights.items()}
+        local = self.fusion_local if fusing and self.fusion_local is not None else self.lambda_local
+        shares = {"local": local, "global": 1 - local} if len(papers) == 2 else {papers[0]: 1.0}
+        return {name: weights[name] if name in weights else shares[name] * (1 - taken) for name in names}
+
+    @property
+    def parts(self) -> list[tuple[str, str]]:
+        """The kind and name of each registered part that the network is built from."""
+        return [("backbone", self.backbone), *(("stream", name) for name in self.active_streams)]
 
 
 @dataclass(frozen=True)
@@ -106,6 +140,14 @@ class AugmentConfig(Section):
     """The largest shift, as a fraction of the side."""
     erase: Annotated[float, FROM_0_TO_1] = 0.5
     """The probability of covering 2 to 10% of an image with grey."""
+    colour: Annotated[float, FROM_0_TO_1] = 0.0
+    """Colour jitter: the largest change of brightness, contrast and saturation, as a fraction."""
+    mixup: Annotated[float, AT_LEAST_0] = 0.0
+    """Mixup's alpha: each image and its target are blended with another's. 0: off."""
+    cutmix: Annotated[float, AT_LEAST_0] = 0.0
+    """CutMix's alpha: a box of each image comes from another. With mixup, each gets half of the images."""
+    extra: Annotated[tuple[str, ...], Picks("augmentation")] = ()
+    """Further augmentations by name, such as a plug-in's. They run in order, before mixup and CutMix."""
 
 
 @dataclass(frozen=True)
@@ -122,8 +164,11 @@ class TrainConfig(Section):
     """Passes into which a rank splits its share of a step, to save memory."""
     lr: Annotated[float, ABOVE_0] = 4e-5
     """The peak learning rate."""
-    schedule: Literal["exponential", "linear"] = "exponential"
-    """After warm-up the learning rate falls by lr_decay each epoch, or in a line to zero."""
+    optimizer: Annotated[str, Picks("optimizer")] = "adamw"
+    """A class of torch.optim in lower case, lamb, lion, muon, or a plug-in's. Its arguments are settings
+    such as --train.optimizer.momentum."""
+    schedule: Literal["exponential", "linear", "cosine"] = "exponential"
+    """After warm-up the learning rate falls by lr_decay each epoch, or to zero along a line or a cosine."""
     lr_decay: Annotated[float, UP_TO_1] = 0.98
     """The exponential schedule's factor per epoch."""
     layer_decay: Annotated[float, UP_TO_1] = 1.0
@@ -131,9 +176,26 @@ class TrainConfig(Section):
     warmup: Annotated[float, BELOW_1] = 0.0
     """The fraction of the run over which the learning rate rises."""
     weight_decay: Annotated[float, AT_LEAST_0] = 0.0
-    """Decoupled weight decay, on matrices and kernels only."""
+    """The optimizer's weight decay, on matrices and kernels only. AdamW's is decoupled."""
     clip_norm: Annotated[float | None, ABOVE_0] = None
     """The largest gradient norm. null: no clipping."""
+    ema: Annotated[float | None, BELOW_1] = None
+    """The decay of a moving average of the weights, which is then what is scored and kept. null: none."""
+    sam: Annotated[float | None, ABOVE_0] = None
+    """The radius of sharpness-aware minimisation, such as 0.05. It doubles a step's cost. null: off."""
+    freeze: tuple[str, ...] = ()
+    """Modules that do not learn, such as backbone or backbone.stem. A name may hold the wildcard *."""
+    loss: Annotated[str, Picks("loss")] = "cross_entropy"
+    """cross_entropy, focal, or a plug-in's. Ours take --train.loss.class_weights: balanced, or a weight by
+    name. focal takes --train.loss.gamma."""
+    teacher: str | None = None
+    """A trained run, model folder or hub id to distil from."""
+    teacher_weight: Annotated[float, FROM_0_TO_1] = 0.5
+    """The teacher's share of the loss."""
+    teacher_temperature: Annotated[float, ABOVE_0] = 2.0
+    """Softens the teacher's and the student's probabilities."""
+    patience: Annotated[int | None, ABOVE_0] = None
+    """End the run after this many validations in a row without a gain. null: never."""
     label_smoothing: Annotated[float, BELOW_1] = 0.1
     """The share of a target that is spread over all classes."""
     soft_labels: bool = False
@@ -154,6 +216,12 @@ class TrainConfig(Section):
     """The type in which ranks exchange gradients."""
     compile: Annotated[bool | Literal["auto"], OPERATIONAL] = "auto"
     """torch.compile. auto: when the run is long enough to repay it."""
+    cuda_graph: Annotated[bool | Literal["auto"], OPERATIONAL] = "auto"
+    """Record the step once and replay it. auto: on GPUs. On a CPU, true replays too, as a check."""
+    profile: Annotated[bool, OPERATIONAL] = False
+    """Write a profiler trace of five steps for each rank, into the run's profile folder."""
+    trackers: Annotated[tuple[Literal["wandb", "mlflow"], ...], OPERATIONAL] = ()
+    """Where else to send the settings and the log."""
     threads: Annotated[int | None, ABOVE_0, OPERATIONAL] = None
     """CPU threads of each rank; they decide the summation order. null: an even share of the cores."""
     log_every: Annotated[int, ABOVE_0, OPERATIONAL] = 50
@@ -174,8 +242,11 @@ class EvalConfig(Section):
 
     every: Annotated[int | None, ABOVE_0] = None
     """Steps between validations. null: each epoch."""
-    select: Literal["auto", "accuracy", "mean_class_accuracy", "last"] = "auto"
-    """The val score that picks the weights. auto: mean class accuracy if balancing, else accuracy."""
+    select: str = "auto"
+    """The val score that picks the weights: accuracy, mean_class_accuracy, one of eval.metrics, or last.
+    auto: mean class accuracy if balancing, else accuracy."""
+    metrics: Annotated[tuple[str, ...], Picks("metric")] = ()
+    """Further scores by name, such as macro_f1 or a plug-in's. Higher must be better."""
     test: bool = True
     """Score test once, at the end. Turn it off while tuning."""
     best_on_test: bool = False
@@ -194,6 +265,8 @@ class Config:
     """The settings to start from: paper (the default with --data), fast, affectnet, small, accurate, demo."""
     seed: Annotated[int, SEED] = 0
     """Fixes the initial weights, the sample order and the augmentations."""
+    plugins: tuple[dict[str, str], ...] = ()
+    """Filled in for the record: the name and hash of each plug-in in use. Only --plugin loads one."""
     model: ModelConfig = ModelConfig()
     augment: AugmentConfig = AugmentConfig()
     train: TrainConfig = TrainConfig()

@@ -65,6 +65,7 @@ def type_words(annotation: Any) -> str:
         (r"Literal\[(.*?)\]", r"\1"),
         (r"(?:Union|Optional)\[(.*)\]", r"\1"),
         (r"tuple\[str, \.\.\.\]", "a list of names"),
+        (r"tuple\[(.*), \.\.\.\]", r"a list of \1"),
         (r"\bNone(Type)?\b", "null"),
         (r"\bbool\b", "true, false"),
         (r"\bint\b", "a whole number"),

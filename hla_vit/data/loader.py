@@ -1,34 +1,22 @@
 """Batches of bytes, read ahead by one thread into pinned memory."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from hla_vit.data.batch import Batch
 from hla_vit.data.index import Split
 from hla_vit.data.order import SampleOrder
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
 _READ_AHEAD = 3
-
-
-class Batch(NamedTuple):
-    pixels: Tensor
-    targets: Tensor
-    """A distribution over the classes for each image."""
-    noise: Tensor
-
-    def to(self, device: torch.device) -> "Batch":
-        return Batch(*(tensor.to(device, non_blocking=True) for tensor in self))
-
-    def chunks(self, count: int) -> list["Batch"]:
-        return [Batch(*parts) for parts in zip(*(tensor.chunk(count) for tensor in self), strict=True)]
 
 
 def read_ahead(read: Callable[[Key], Value], keys: Iterable[Key], device: torch.device) -> Iterator[Value]:
@@ -51,13 +39,19 @@ def read_pixels(split: Split, rows: np.ndarray, device: torch.device) -> Tensor:
     return pixels
 
 
+def whole_pairs(rank: int, rank_batch: int) -> range:
+    """A rank's positions in the global batch, with one more if an image's partner lies outside them."""
+    start = rank * rank_batch
+    return range(start - start % 2, start - start % 2 + rank_batch + rank_batch % 2)
+
+
 @dataclass(frozen=True)
 class TrainingLoader:
-    """A rank's slice of each step."""
+    """A rank's slice of each step, still on the host."""
 
     split: Split
     order: SampleOrder
-    noise_width: int
+    draw_widths: Mapping[str, int]
     device: torch.device
     soft_labels: bool = False
     label_smoothing: float = 0.0
@@ -65,22 +59,25 @@ class TrainingLoader:
     world_size: int = 1
 
     def read(self, step: int) -> Batch:
-        share = self.order.batch_size // self.world_size
-        mine = slice(self.rank * share, (self.rank + 1) * share)
-        rows = self.order.rows(step)[mine]
+        pairs = whole_pairs(self.rank, self.order.batch_size // self.world_size)
+        positions = np.arange(pairs.start, pairs.stop) % self.order.batch_size
+        rows = self.order.rows(step)[positions]
         classes = len(self.split.pack.classes)
         if self.soft_labels and self.split.vote_shares is not None:
             targets = self.split.vote_shares[rows]
         else:
             targets = (self.split.labels[rows, None] == np.arange(classes)).astype(np.float32)
         targets = targets * (1 - self.label_smoothing) + self.label_smoothing / classes
-        small = [
-            torch.from_numpy(np.ascontiguousarray(array))
-            for array in (targets, self.order.noise(step, self.noise_width)[mine])
-        ]
-        if self.device.type == "cuda":
-            small = [tensor.pin_memory() for tensor in small]
-        return Batch(read_pixels(self.split, rows, self.device), *small)
+        return Batch(
+            read_pixels(self.split, rows, self.device),
+            {"classes": self._tensor(targets)},
+            {"classes": self._tensor(np.ones(len(rows), np.float32))},
+            self._tensor(self.order.draws(step, self.draw_widths)[positions]),
+        )
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        tensor = torch.from_numpy(np.ascontiguousarray(array))
+        return tensor.pin_memory() if self.device.type == "cuda" else tensor
 
     def batches(self, steps: Iterable[int]) -> Iterator[Batch]:
-        return (batch.to(self.device) for batch in read_ahead(self.read, steps, self.device))
+        return read_ahead(self.read, steps, self.device)

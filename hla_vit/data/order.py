@@ -1,8 +1,18 @@
 """The images and random draws of a step, as a pure function of the seed and the step."""
 
+import zlib
+from collections.abc import Mapping
+
 import numpy as np
 
-_SHUFFLE, _CLASS_CYCLE, _NOISE = range(3)
+_SHUFFLE, _CLASS_CYCLE, _DRAWS = range(3)
+# These share one sequence of draws, each from its own place. Stored runs resume on exactly those numbers.
+_SHARED_SEQUENCE = {
+    "augmentation flip": 0,
+    "augmentation warp": 1,
+    "augmentation erase": 5,
+    "stream global": 10,
+}
 
 
 def _random(*key: int) -> np.random.RandomState:
@@ -24,9 +34,12 @@ class SampleOrder:
         self._cycles = [
             _random(seed, _CLASS_CYCLE, label).permutation(rows) for label, rows in enumerate(by_class)
         ]
-        self.images = sum(map(len, by_class))
+        self.chosen = np.concatenate(by_class)
+        """The rows that training uses."""
+        self.images = len(self.chosen)
         self.steps_per_epoch = -(-self.images // batch_size)
         self._cached: tuple[int, np.ndarray] = (-1, np.empty(0))
+        self._generator = _random(0)  # Seeding one again is ten times as fast as making one.
 
     def _epoch(self, epoch: int) -> np.ndarray:
         slots = self.steps_per_epoch * self.batch_size
@@ -47,7 +60,22 @@ class SampleOrder:
             self._cached = epoch, self._epoch(epoch)
         return self._cached[1][position * self.batch_size : (position + 1) * self.batch_size]
 
-    def noise(self, step: int, width: int) -> np.ndarray:
-        """Uniform draws for the global batch. An image's first draws don't depend on `width`."""
-        draws = _random(self.seed, _NOISE, step).randint(0, 1 << 24, (width, self.batch_size), np.int32)
-        return (draws.T / (1 << 24)).astype(np.float32)
+    def draws(self, step: int, widths: Mapping[str, int]) -> np.ndarray:
+        """Uniform draws as (image, draw) for the global batch: the columns of each named user in turn.
+
+        A user's draws depend on its name, so adding another user does not shift them.
+        """
+        ends = [start + widths.get(name, 0) for name, start in _SHARED_SEQUENCE.items()]
+        shared = self._sequence(max(ends), step)
+        columns = [
+            shared[_SHARED_SEQUENCE[name] :][:width]
+            if name in _SHARED_SEQUENCE
+            else self._sequence(width, step, zlib.crc32(name.encode()))
+            for name, width in widths.items()
+            if width
+        ]
+        return (np.concatenate(columns).T / (1 << 24)).astype(np.float32)
+
+    def _sequence(self, width: int, *key: int) -> np.ndarray:
+        self._generator.seed([self.seed, _DRAWS, *key])
+        return self._generator.randint(0, 1 << 24, (width, self.batch_size), np.int32)

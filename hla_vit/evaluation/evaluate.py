@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from hla_vit import registry
 from hla_vit.data.index import Split
 from hla_vit.errors import UserError, some
 from hla_vit.evaluation import robustness
@@ -25,6 +26,7 @@ def evaluate(
 ) -> tuple[Scored, dict[str, Any]]:
     """Every image's prediction, and the scores. Unless the split is one that the model's own run held out,
     the scores leave out the images that the model was trained on."""
+    registry.require([("metric", name) for name in model.metrics], model.plugins)
     rows, extras = np.arange(len(split)), dict[str, Any]()
     if subset:
         rows, extras["subset"] = listed_rows(subset, split)

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hla_vit.data.augment import cover, warp
 from hla_vit.data.faces import FER2013_FRAMING, Framing
 from hla_vit.data.index import Split
+from hla_vit.data.transforms import cover, warp
 from hla_vit.evaluation.scoring import Distortion
 
 

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from hla_vit import hardware
-from hla_vit.data.augment import prepare
 from hla_vit.data.images import from_pixels, to_pixels
 from hla_vit.data.index import Split
 from hla_vit.data.loader import read_ahead, read_pixels
+from hla_vit.data.transforms import prepare
 from hla_vit.evaluation.metrics import accuracy_of, classification_scores, softmax
 from hla_vit.files import replacing
 from hla_vit.model.network import HlaVit
@@ -36,7 +36,7 @@ def network_input(network: HlaVit, pixels: Tensor) -> Tensor:
 @torch.no_grad()
 def logits_of(network: HlaVit, images: Tensor, precision: str) -> Tensor:
     with hardware.autocast(images.device, precision):
-        return network(images)
+        return network.predict(images)
 
 
 def predict_rows(
@@ -102,7 +102,7 @@ class Scored:
         sets, trained = self.model.trained_on.sets, self.trained
         knowable = trained.any() or any(each.is_recognisable_in(self.split) for each in sets[-1:])
         streams = dict(zip(self.model.network.streams, self.logits, strict=True)) | {"fused": self.fused}
-        return classification_scores(self.fused, self.labels, self.model.classes) | {
+        return classification_scores(self.fused, self.labels, self.model.classes, self.model.metrics) | {
             "streams": {
                 name: float((logits.argmax(1) == self.labels).mean()) for name, logits in streams.items()
             },

@@ -17,7 +17,9 @@ from hla_vit.errors import UserError
 from hla_vit.evaluation.scoring import network_input
 from hla_vit.files import replacing
 from hla_vit.inference.predictor import Crop, Prediction, Predictor
-from hla_vit.model.network import HlaVit
+from hla_vit.model.encoder import Block
+from hla_vit.model.local_attention import SpatialAttention
+from hla_vit.model.network import HlaVit, stack_logits
 from hla_vit.outputs import MARK, check_folder, check_ours
 
 MAX_FACES = 40
@@ -44,15 +46,17 @@ def attention_maps(network: HlaVit, pixels: np.ndarray) -> tuple[Tensor, dict[st
 
     with torch.no_grad():
         image = network_input(network, torch.tensor(pixels[None]))
-        features = network.features(image)
+        features = network.feature_map(image)
         # The maps are of the unmirrored face, but the class is the one that `predict` names.
-        averaged = network.fuse(network(image))[0] if network.config.flip_average else None
+        averaged = network.fuse(network.predict(image))[0] if network.config.flip_average else None
     with ExitStack() as hooks, torch.enable_grad():
-        if network.local_attention:
-            hooks.enter_context(network.local_attention.spatial.register_forward_hook(keep_local))
-        for block in network.encoder.blocks if network.encoder else ():
-            hooks.enter_context(block.register_forward_pre_hook(keep_attention))
-        logits = network.fuse(network.classify(features.requires_grad_()))[0]
+        for name, stream in network.streams.items():
+            for module in stream.modules():
+                if name == "local" and isinstance(module, SpatialAttention):
+                    hooks.enter_context(module.register_forward_hook(keep_local))
+                elif name == "global" and isinstance(module, Block):
+                    hooks.enter_context(module.register_forward_pre_hook(keep_attention))
+        logits = network.fuse(stack_logits(network.classify(features.requires_grad_())))[0]
         predicted = logits.detach() if averaged is None else averaged
         (gradient,) = torch.autograd.grad(logits[predicted.argmax()], features)
     if attentions:

@@ -1,9 +1,10 @@
 """A model as one ONNX file, with its normalisation, fusion and class names inside."""
 
-import copy
 import json
 import logging
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from hla_vit import __version__
-from hla_vit.data.augment import prepare
-from hla_vit.errors import UserError
+from hla_vit.data.transforms import prepare
+from hla_vit.errors import UserError, first_line
 from hla_vit.files import replacing
 from hla_vit.inference.portable import OPSET, TRANSLATIONS, make_portable
-from hla_vit.model.encoder import Block
+from hla_vit.model.network import stack_logits
 from hla_vit.model.saved import TrainedModel
 from hla_vit.outputs import MARK, check_folder, check_ours
 
@@ -32,10 +33,7 @@ class _Deployed(nn.Module):
 
     def __init__(self, model: TrainedModel) -> None:
         super().__init__()
-        self.network = copy.deepcopy(model.network)
-        for block in self.network.modules():
-            if isinstance(block, Block):
-                block.last = False  # Its shortcut needs Einsum, which OpenCV 4.8 lacks.
+        self.network = model.network
         # Resizing is linear. As a matrix it is exact in runtimes whose own filters differ from torch's.
         side, size = model.pixels.size, model.network.config.image_size
         rows = (255 * torch.eye(side, dtype=torch.uint8))[:, :, None, None].expand(-1, -1, side, 1)
@@ -50,10 +48,10 @@ class _Deployed(nn.Module):
         if images.shape[1] == 1:
             images = torch.cat([images] * 3, 1)
         if not network.config.flip_average:
-            return network.fuse(network.one_view(images)).softmax(1)
+            return network.fuse(stack_logits(network(images))).softmax(1)
         # Each image is followed by its mirror image.
         views = torch.cat([images, images @ self.mirroring], 1).reshape(-1, *images.shape[1:])
-        logits = network.fuse(network.one_view(views))
+        logits = network.fuse(stack_logits(network(views)))
         return logits.reshape(-1, 2, logits.shape[1]).mean(1).softmax(1)
 
 
@@ -68,6 +66,17 @@ def _is_our_export(path: Path) -> bool:
     return model.producer_name == "pytorch" and described
 
 
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except torch.onnx.OnnxExporterError as error:
+        raise UserError(
+            f"torch cannot export this network: {first_line(error.__cause__ or error)}. "
+            "In a plug-in's part, use only tensor operations there, with no branch on a tensor's values."
+        ) from error
+
+
 def export_onnx(model: TrainedModel, path: Path) -> float:
     """Returns the largest difference from PyTorch's probabilities; a file that differs is not kept."""
     if path.suffix.lower() != ".onnx":
@@ -77,7 +86,7 @@ def export_onnx(model: TrainedModel, path: Path) -> float:
     pixels = _test_images(model)
     for noisy in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(noisy).setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"), _explained():
         program = torch.onnx.export(
             _Deployed(model).eval(),
             (pixels[:2],),
@@ -105,7 +114,7 @@ def export_onnx(model: TrainedModel, path: Path) -> float:
         session = onnxruntime.InferenceSession(str(partial), providers=["CPUExecutionProvider"])
         with torch.no_grad():
             expected = model.network.fuse(
-                model.network(prepare(pixels, model.network.config.image_size))
+                model.network.predict(prepare(pixels, model.network.config.image_size))
             ).softmax(1)
         outputs = [session.run(None, {"pixels": batch.numpy()})[0] for batch in pixels.split([1, 5])]
         difference = float(np.abs(np.concatenate(outputs) - expected.numpy()).max())

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from hla_vit import hardware
+from hla_vit import hardware, speed
 from hla_vit.data import faces
 from hla_vit.data.images import BadImage, normalise, open_image, to_pixels
 from hla_vit.errors import UserError
@@ -114,7 +114,7 @@ class Predictor:
         self.classes = self.model.classes
         self.device = torch.device(device) if device else hardware.default_device()
         self.precision = hardware.resolve_precision(precision, self.device)
-        self.model.network.requires_grad_(False).to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        speed.adapt(self.model.network.requires_grad_(False), self.device, self.precision)
 
     @cached_property
     def detector(self) -> Path:

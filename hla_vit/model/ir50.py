@@ -1,8 +1,7 @@
 """The first three stages of the ArcFace IR50, in each of its published layouts."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 
@@ -20,36 +19,13 @@ LAYOUTS = {
 STAGES = {"ir50": ((64, 3), (128, 4), (256, 14)), "ir-tiny": ((16, 1), (32, 1), (64, 1))}
 
 
-class _VectorisedPReLU(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, features: Tensor, slope: Tensor) -> Tensor:
-        context.save_for_backward(features, slope)
-        output = features.relu()
-        return output.lerp_(features, slope)
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, Tensor]:
-        (features, slope), (gradient,) = context.saved_tensors, gradients
-        of_slope = features.clamp(max=0).mul_(gradient).sum((0, 2, 3))[:, None, None]
-        return torch.ops.aten.threshold_backward(gradient, features, 0).lerp_(gradient, slope), of_slope
-
-
-class PReLU(nn.PReLU):
-    """torch's CPU kernels for it are scalar loops, several times slower than these few vector passes."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        if input.is_cpu and not torch.compiler.is_compiling():
-            return _VectorisedPReLU.apply(input, self.weight.to(input.dtype)[:, None, None])
-        return super().forward(input)
-
-
 class Unit(nn.Module):
     def __init__(self, inputs: int, outputs: int, stride: int, layout: Layout) -> None:
         super().__init__()
         self.bn1 = nn.BatchNorm2d(inputs)
         self.conv1 = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
         self.bn2 = nn.BatchNorm2d(outputs) if layout.middle_norm else nn.Identity()
-        self.prelu = PReLU(outputs)
+        self.prelu = nn.PReLU(outputs)
         self.conv2 = nn.Conv2d(outputs, outputs, 3, stride, padding=1, bias=False)
         self.bn3 = nn.BatchNorm2d(outputs)
         self.stride = stride
@@ -76,7 +52,7 @@ class IrBackbone(nn.Module):
         self.stem = nn.Sequential(
             nn.Conv2d(3, self.channels, 3, padding=1, bias=False),
             nn.BatchNorm2d(self.channels),
-            PReLU(self.channels),
+            nn.PReLU(self.channels),
         )
         self.units = nn.Sequential()
         for channels, count in self.stages:

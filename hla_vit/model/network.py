@@ -1,106 +1,133 @@
-"""HLA-ViT: a backbone, two streams, their loss and their fusion."""
+"""HLA-ViT: a backbone, the streams on its map, and the fusion of their logits."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from hla_vit import registry
 from hla_vit.config import ModelConfig
-from hla_vit.model import pretrained, winograd
-from hla_vit.model.encoder import Encoder
-from hla_vit.model.ir50 import STAGES, IrBackbone
-from hla_vit.model.local_attention import HybridLocalAttention
-from hla_vit.model.timm_backbone import TimmBackbone, from_timm
+from hla_vit.config.settings import STREAM_WEIGHTS
+from hla_vit.errors import UserError
+from hla_vit.model import pretrained
+from hla_vit.model.ir50 import STAGES
+from hla_vit.model.timm_backbone import TimmBackbone
 
 PAPER_LAYOUT = "insightface"
+_IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+
+Draws = Mapping[str, Tensor]
+"""Uniform random numbers as (image, draw), by the name of the part that uses them."""
+
+
+class Output(NamedTuple):
+    """What one stream makes of a batch."""
+
+    features: Tensor
+    logits: Tensor
 
 
 class HlaVit(nn.Module):
-    """Takes RGB images in [0, 1] and gives logits as (stream, image, class)."""
+    """Takes RGB images in [0, 1], and gives each stream's output by name."""
 
     mean: Tensor
     std: Tensor
-    loss_weights: Tensor
     fusion_weights: Tensor
 
-    def __init__(self, config: ModelConfig, classes: int, layout: str = PAPER_LAYOUT) -> None:
+    def __init__(self, config: ModelConfig, num_classes: int, layout: str = PAPER_LAYOUT) -> None:
         super().__init__()
-        self.config, self.layout = config, layout
-        self.backbone: IrBackbone | TimmBackbone = (
-            IrBackbone(config.backbone, layout) if config.backbone in STAGES else from_timm(config)
-        )
-        winograd.speed_up(self.backbone)
-        channels = self.backbone.channels
-        self.local_attention = HybridLocalAttention(channels, config) if config.local_attention else None
-        self.encoder = None
-        self.heads = nn.ModuleDict()
-        if config.local_attention or not config.vit:
-            self.heads["local_stream"] = nn.Linear(channels, classes)
-        if config.vit:
-            self.encoder = Encoder(channels, (config.image_size // self.backbone.stride) ** 2, config)
-            self.heads["global_stream"] = nn.Linear(config.width, classes)
-        fusion = config.lambda_local if config.fusion_local is None else config.fusion_local
-        # Tensors, not constants, so that runs with another λ share compiled code.
+        self.config, self.num_classes, self.layout = config, num_classes, layout
+        self.backbone: Any = _build_backbone(config, layout)
+        supplied = {"channels": self.backbone.channels, "size": config.image_size // self.backbone.stride}
+        self.streams: dict[str, nn.Module] = {}
+        for name in config.active_streams:
+            arguments = config.arguments_of(f"streams.{name}")
+            own = {key: value for key, value in arguments.items() if key not in STREAM_WEIGHTS}
+            self.streams[name] = registry.build(
+                "stream", name, own, num_classes=num_classes, config=config, **supplied
+            )
+            self.add_module(f"{name}_stream", self.streams[name])  # A bare `global` would break torch.export.
+        fusion_weights = list(config.stream_weights(fusing=True).values())
         for name, values in {
             "mean": torch.tensor(self.backbone.mean)[:, None, None],
             "std": torch.tensor(self.backbone.std)[:, None, None],
-            "loss_weights": self._stream_weights(config.lambda_local),
-            "fusion_weights": self._stream_weights(fusion),
+            "fusion_weights": torch.tensor(fusion_weights, dtype=torch.float32),
         }.items():
             self.register_buffer(name, values, persistent=False)
 
-    def _stream_weights(self, local: float) -> Tensor:
-        return torch.tensor([local, 1 - local] if len(self.heads) == 2 else [1], dtype=torch.float32)
+    def parts(self) -> dict[str, nn.Module]:
+        return {"backbone": self.backbone} | {
+            f"stream {name}": stream for name, stream in self.streams.items()
+        }
 
-    @property
-    def streams(self) -> list[str]:
-        return [name.removesuffix("_stream") for name in self.heads]
+    def feature_map(self, images: Tensor, draws: Draws | None = None) -> Tensor:
+        normalised = ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+        return _call(self.backbone, normalised, draws, "backbone")
 
-    @property
-    def noise_width(self) -> int:
-        """Uniform draws that training needs for each image."""
-        return 2 * self.config.depth if self.encoder is not None and self.config.drop_path else 0
+    def classify(self, feature_map: Tensor, draws: Draws | None = None) -> dict[str, Output]:
+        outputs = {}
+        for name, stream in self.streams.items():
+            output = _call(stream, feature_map, draws, f"stream {name}")
+            if not isinstance(output, tuple) or output[-1].shape[1:] != (self.num_classes,):
+                raise UserError(
+                    f"The stream '{name}' must return features and logits, the logits with a column for "
+                    f"each of the {self.num_classes} classes. Correct its forward method."
+                )
+            outputs[name] = Output(*(tensor.to(self.mean.dtype) for tensor in output))
+        return outputs
 
-    def features(self, images: Tensor) -> Tensor:
-        normalised = (images - self.mean) / self.std
-        return self.backbone(normalised.contiguous(memory_format=torch.channels_last))
+    def forward(self, images: Tensor, draws: Draws | None = None) -> dict[str, Output]:
+        return self.classify(self.feature_map(images, draws), draws)
 
-    def classify(self, feature_map: Tensor, noise: Tensor | None = None) -> Tensor:
-        features = feature_map.flatten(2).mT
-        logits = []
-        if "local_stream" in self.heads:
-            local = features if self.local_attention is None else self.local_attention(features)
-            logits.append(self.heads["local_stream"](local.mean(1)))
-        if self.encoder is not None:
-            logits.append(
-                self.heads["global_stream"](self.encoder(features, noise if self.noise_width else None))
-            )
-        return torch.stack(logits).to(self.mean.dtype)
-
-    def one_view(self, images: Tensor, noise: Tensor | None = None) -> Tensor:
-        return self.classify(self.features(images), noise)
-
-    def forward(self, images: Tensor, noise: Tensor | None = None) -> Tensor:
-        if self.training or not self.config.flip_average:
-            return self.one_view(images, noise)
-        return self.one_view(torch.cat([images, images.flip(3)])).unflatten(1, (2, -1)).mean(1)
-
-    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """Equations 6 and 7, for targets that are distributions over the classes."""
-        cross_entropies = -(logits.log_softmax(-1) * targets).sum(-1).mean(-1)
-        return (self.loss_weights * cross_entropies).sum()
+    def predict(self, images: Tensor) -> Tensor:
+        """Logits as (stream, image, class), averaged with the mirror image's if the config says so."""
+        if not self.config.flip_average:
+            return stack_logits(self(images))
+        return stack_logits(self(torch.cat([images, images.flip(3)]))).unflatten(1, (2, -1)).mean(1)
 
     def fuse(self, logits: Tensor) -> Tensor:
         return (self.fusion_weights.to(logits.device)[:, None, None] * logits).sum(0)
 
 
-def build_pretrained(config: ModelConfig, classes: int) -> HlaVit:
+def stack_logits(outputs: Mapping[str, Output]) -> Tensor:
+    return torch.stack([output.logits for output in outputs.values()])
+
+
+def _call(part: nn.Module, inputs: Tensor, draws: Draws | None, name: str) -> Any:
+    """A part that asks for draws gets them in training, and None otherwise."""
+    if getattr(part, "draws", 0):
+        return part(inputs, draws[name] if draws and part.training else None)
+    return part(inputs)
+
+
+def _build_backbone(config: ModelConfig, layout: str) -> Any:
+    name = config.backbone
+    backbone = registry.build("backbone", name, config.arguments_of("backbone"), config=config, layout=layout)
+    if not hasattr(backbone, "channels") or not hasattr(backbone, "stride"):
+        raise UserError(f"The backbone '{name}' must have the attributes `channels` and `stride`. Add them.")
+    if config.backbone_drop_path and not getattr(backbone, "draws", 0):
+        raise UserError(f"model.backbone_drop_path is for ViT backbones, and {name} is none. Set it to 0.")
+    for attribute, default in _IMAGENET.items():
+        setattr(backbone, attribute, getattr(backbone, attribute, default))
+    return backbone
+
+
+def blocks_of(part: Any) -> list[nn.Module]:
+    """The like pieces that a backbone or stream is made of, for compiling and layer decay."""
+    blocks = getattr(part, "blocks", [])
+    return list(blocks if isinstance(blocks, Iterable) else blocks())
+
+
+def build_pretrained(config: ModelConfig, num_classes: int) -> HlaVit:
     """A new network whose backbone holds `config.weights`."""
     if config.from_scratch:
-        return HlaVit(config, classes)
+        return HlaVit(config, num_classes)
     weights = pretrained.read_weights(config.weights)
     layout = PAPER_LAYOUT
     if config.backbone in STAGES:
         layout, weights = pretrained.translate_ir(weights, config)
-    network = HlaVit(config, classes, layout)
+    network = HlaVit(config, num_classes, layout)
     if isinstance(network.backbone, TimmBackbone):
         network.backbone.check_normalisation(config.weights)
         weights = network.backbone.translate(weights)

@@ -111,7 +111,7 @@ def _our_name(key: str, layout: str, counts: list[int]) -> str | None:
     return f"units.{unit}.{part.replace('shortcut_layer', 'downsample')}.{tensor}"
 
 
-def load_exactly(module: nn.Module, weights: Weights, origin: object) -> None:
+def load_exactly(module: nn.Module, weights: Weights, origin: object, flush_denormals: bool = True) -> None:
     """Fills every tensor of `module` and leaves none of `weights` over."""
     wanted = module.state_dict()
     # BatchNorm's step counters are unused, and older files lack them.
@@ -128,7 +128,9 @@ def load_exactly(module: nn.Module, weights: Weights, origin: object) -> None:
             f"{origin} does not fit this network: {'; '.join(found)}. "
             "Check that the file is whole and that the model.* settings describe its network."
         )
-    module.load_state_dict({key: _flush_denormals(value) for key, value in weights.items()})
+    if flush_denormals:
+        weights = {key: _flush_denormals(value) for key, value in weights.items()}
+    module.load_state_dict(weights)
 
 
 def _flush_denormals(tensor: Tensor) -> Tensor:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,13 +11,14 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from hla_vit import hub, model_record
+from hla_vit import hub, model_record, registry
 from hla_vit.config import ModelConfig, PixelFormat
 from hla_vit.errors import UserError, some
 from hla_vit.files import read_json, replacing, sha256_of, write_json
 from hla_vit.model.ir50 import LAYOUTS
 from hla_vit.model.network import HlaVit
 from hla_vit.model.pretrained import Weights, load_exactly, read_weights
+from hla_vit.model.renaming import from_format_1
 from hla_vit.model.trained_on import (
     TrainedOn,
     TrainingSet,
@@ -24,8 +27,9 @@ from hla_vit.model.trained_on import (
     write_trained_on,
 )
 from hla_vit.model_record import CARD_FILE, CONFIG_FILE, REMEDY, TRAINED_ON_FILE, WEIGHTS_FILE
-from hla_vit.outputs import check_ours
+from hla_vit.outputs import MARK, check_ours
 
+_WEIGHTS_METADATA = {"generator": MARK}
 CARD_HEADER = """---
 library_name: hla-vit
 pipeline_tag: image-classification
@@ -46,6 +50,10 @@ class TrainedModel:
     trained_on: TrainedOn = field(default_factory=TrainedOn)
     origin: dict[str, Any] = field(default_factory=dict)
     """The `name`, hub `revision` and `sha256` of the weights that training started from, if any."""
+    plugins: Sequence[dict[str, str]] = ()
+    """The name and hash of each plug-in that had a part in its training."""
+    metrics: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The further metrics that its run chose, with their arguments."""
 
 
 def write_tensors(path: Path, tensors: Weights, metadata: dict[str, str] | None = None) -> None:
@@ -70,7 +78,7 @@ def _preprocessing(network: HlaVit, pixels: PixelFormat) -> dict[str, Any]:
 
 def save_model(folder: Path, model: TrainedModel) -> None:
     network = model.network
-    write_tensors(folder / WEIGHTS_FILE, network.state_dict())
+    write_tensors(folder / WEIGHTS_FILE, network.state_dict(), _WEIGHTS_METADATA)
     write_trained_on(folder / TRAINED_ON_FILE, model.trained_on, model.origin)
     record = {
         "format": model_record.FORMAT,
@@ -81,6 +89,8 @@ def save_model(folder: Path, model: TrainedModel) -> None:
         "model": dataclasses.asdict(shareable(network.config)),
         "layout": network.layout,
         "origin": model.origin,
+        "plugins": list(model.plugins),
+        "metrics": model.metrics,
         "weights_sha256": sha256_of(folder / WEIGHTS_FILE),
         "trained_on_sha256": sha256_of(folder / TRAINED_ON_FILE),
     }
@@ -99,7 +109,8 @@ def check_model_folder(folder: Path) -> None:
 
 def _is_our_network(path: Path) -> bool:
     with safe_open(path, "pt") as file:
-        return bool({"heads.local_stream.weight", "heads.global_stream.weight"} & set(file.keys()))
+        format_1_heads = {"heads.local_stream.weight", "heads.global_stream.weight"}
+        return file.metadata() == _WEIGHTS_METADATA or bool(format_1_heads & set(file.keys()))
 
 
 def _checked_file(name: str, filename: str, sha256: str) -> Path:
@@ -128,11 +139,19 @@ def load_model(name: str | Path) -> TrainedModel:
     record_file = weights_file.with_name(CONFIG_FILE)
     if record["layout"] not in LAYOUTS:
         raise UserError(f"{record_file} was edited: its layout is unknown. {REMEDY}")
-    network = HlaVit(ModelConfig(**record["model"]), len(record["classes"]), record["layout"])
+    settings: dict[str, Any] = {
+        key: tuple(value) if isinstance(value, list) else value for key, value in record["model"].items()
+    }
+    config, plugins = ModelConfig(**settings), record.get("plugins", [])
+    registry.require(config.parts, plugins)
+    network = HlaVit(config, len(record["classes"]), record["layout"])
     pixels = PixelFormat(record["preprocessing"]["size"], record["preprocessing"]["grey"])
     if record["preprocessing"] != _preprocessing(network, pixels):
         raise UserError(f"{record_file} was edited: its mean and std are not its backbone's. {REMEDY}")
-    load_exactly(network, read_weights(str(weights_file)), weights_file)
+    weights = read_weights(str(weights_file))
+    if record["format"] == 1:
+        weights = {from_format_1(key): tensor for key, tensor in weights.items()}
+    load_exactly(network, weights, weights_file)
     return TrainedModel(
         network.eval(),
         record["classes"],
@@ -141,6 +160,8 @@ def load_model(name: str | Path) -> TrainedModel:
         record["data_fingerprint"],
         load_trained_on(name, record),
         record.get("origin", {}),
+        plugins,
+        record.get("metrics", {}),
     )
 
 
@@ -151,9 +172,16 @@ def continue_from(config: ModelConfig, classes: list[str], earlier: TrainedModel
     same = [name for name in classes if name in earlier.classes]
     new_rows, old_rows = ([names.index(name) for name in same] for names in (classes, earlier.classes))
     for key in weights:
-        if key.startswith("heads.") and key in fresh and fresh[key].shape[1:] == weights[key].shape[1:]:
+        in_head = re.match(r"\w+_stream\.head\b", key) and weights[key].shape[:1] == (len(earlier.classes),)
+        if in_head and key in fresh and fresh[key].shape == (len(classes), *weights[key].shape[1:]):
             fresh[key][new_rows] = weights[key][old_rows]
             weights[key] = fresh[key]
+    without_head = [name for name, stream in network.streams.items() if not hasattr(stream, "head")]
+    if without_head and classes != earlier.classes:
+        raise UserError(
+            f"The stream '{without_head[0]}' cannot be fine-tuned for other classes, since it does not say "
+            "which of its weights belong to a class. Call its classifier `head`."
+        )
     if config.heads != earlier.network.config.heads:  # The one change that no shape would show.
         raise UserError(
             f"{config.init} has {earlier.network.config.heads} attention heads. Drop --model.heads."

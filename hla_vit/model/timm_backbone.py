@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from hla_vit.config import ModelConfig
 from hla_vit.errors import UserError
+from hla_vit.model.encoder import StochasticDepth
 from hla_vit.model.pretrained import Weights
 
 
@@ -48,8 +48,19 @@ class TimmBackbone(nn.Module):
         return {f"body.{key}": value for key, value in weights.items() if key not in self.discarded}
 
 
+class ScaledBranch(nn.Module):
+    """Stands where timm's DropPath does, which would draw from each rank's own random state."""
+
+    keep: Tensor | None = None
+
+    def forward(self, branch: Tensor) -> Tensor:
+        return branch if self.keep is None else branch * self.keep
+
+
 class TransformerBackbone(TimmBackbone):
     """Its patch tokens are the map."""
+
+    draws = 0
 
     def __init__(self, body: Any, config: ModelConfig) -> None:
         super().__init__(body, len(body.blocks) - 1, keep_norm=True)
@@ -61,12 +72,20 @@ class TransformerBackbone(TimmBackbone):
             )
         self.native_positions = body.pos_embed.shape
         body.set_input_size(config.image_size)
-        self.attentions = [module for module in body.modules() if hasattr(module, "fused_attn")]
+        if config.backbone_drop_path:
+            self.stochastic_depth = StochasticDepth(config.backbone_drop_path, len(body.blocks))
+            self.draws = self.stochastic_depth.draws
+            for block in body.blocks:
+                block.drop_path1, block.drop_path2 = ScaledBranch(), ScaledBranch()
 
-    def forward(self, images: Tensor) -> Tensor:
-        for attention in self.attentions:  # As in the ViT stream: a CPU's fused kernel is slow in bf16.
-            attention.fused_attn = not torch.is_autocast_enabled("cpu")
+    def forward(self, images: Tensor, draws: Tensor | None = None) -> Tensor:
+        if self.draws:
+            for block, keep in zip(self.body.blocks, self.stochastic_depth(draws), strict=True):
+                block.drop_path1.keep, block.drop_path2.keep = keep
         return super().forward(images)
+
+    def no_weight_decay(self) -> set[str]:
+        return {"body.pos_embed", "body.cls_token", "body.reg_token"}
 
     def blocks(self) -> list[nn.Module]:
         return list(self.body.blocks)
@@ -88,7 +107,9 @@ def from_timm(config: ModelConfig) -> TimmBackbone:
 
     name = config.backbone
     if not timm.is_model(name):
-        raise UserError(f"model.backbone '{name}' is unknown. Use ir50, ir-tiny or a name from timm.")
+        raise UserError(
+            f"model.backbone '{name}' is unknown. Use ir50, ir-tiny, a name from timm, or a --plugin's."
+        )
     body: Any = timm.create_model(name)
     plain_vit = (
         type(body) is timm.models.VisionTransformer and type(body.patch_embed) is timm.layers.PatchEmbed

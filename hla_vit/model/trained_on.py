@@ -56,9 +56,13 @@ class TrainedOn:
         """After further training on some rows of a split."""
         pixels = split.pack.pixels
         new = TrainingSet(split.pack.fingerprint, [*split.names], [*split.hashes], pixels.size, pixels.grey)
-        hashes = [_shortened(values[rows]) for values in split.hashes.values()]
-        ordered = np.sort(np.concatenate([self.hashes, *hashes]))
-        return TrainedOn((*self.sets, new), ordered[np.diff(ordered, prepend=-1) > 0])
+        return self.joined(
+            TrainedOn((new,), np.concatenate([_shortened(values[rows]) for values in split.hashes.values()]))
+        )
+
+    def joined(self, other: "TrainedOn") -> "TrainedOn":
+        ordered = np.sort(np.concatenate([self.hashes, other.hashes]))
+        return TrainedOn((*self.sets, *other.sets), ordered[np.diff(ordered, prepend=-1) > 0])
 
     def overlap(self, split: Split) -> np.ndarray:
         """For each row, whether the model is known to have learned from that picture or a near copy."""

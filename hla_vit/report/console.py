@@ -69,27 +69,52 @@ def headline(name: str, scores: dict[str, Any]) -> str:
     )
 
 
-def _step_line(record: dict[str, Any]) -> str:
-    loss = "not finite" if record["loss"] is None else f"{record['loss']:.4f}"
-    line = (
-        f"epoch {record['epoch']:.2f}  loss {loss}  lr {record['lr']:.2e}  "
-        f"{record['images_per_s']:,.1f} images/s  data wait {record['data_wait']:.1%}"
+def _number(value: float | None) -> str:
+    return "not finite" if value is None else f"{value:.4f}"
+
+
+def _progress_text(record: dict[str, Any]) -> str:
+    return (
+        f"epoch {record['epoch']:.2f}  loss {_number(record['loss'])}  {record['images_per_s']:,.1f} images/s"
     )
+
+
+def _step_line(record: dict[str, Any]) -> str:
+    terms = [f"{name[5:]} {_number(value)}" for name, value in record.items() if name.startswith("loss_")]
+    parts = [f"epoch {record['epoch']:.2f}", f"loss {_number(record['loss'])}"]
+    if len(terms) > 1 and record["loss"] is not None:
+        parts += [f"({', '.join(terms)})"]
+    parts += [
+        f"grad norm {_number(record['grad_norm'])}",
+        f"lr {record['lr']:.2e}",
+        f"{record['images_per_s']:,.1f} images/s",
+        f"utilisation {record['utilisation']:.0%}",
+        f"{record['memory_gb']:.1f} GB",
+        f"host {record['host_share']:.1%}",
+        f"data wait {record['data_wait']:.1%}",
+    ]
     if record["skipped_steps"]:
-        line += f"  {record['skipped_steps']} steps skipped"
-    return line + (f"  val {percent(record['val_accuracy'])}" if "val_accuracy" in record else "")
+        parts.append(f"{record['skipped_steps']} steps skipped")
+    if "val_accuracy" in record:
+        parts.append(f"val {percent(record['val_accuracy'])}")
+    return "  ".join(parts)
 
 
 def _say_started(event: Started) -> None:
     facts = event.description
-    ranks = f"{facts['world_size']} x {facts['device']}" + f" ({facts['parallelism']})" * (
-        facts["parallelism"] != "none"
-    )
+    images = f"{facts['training_images']:,} images" + (", balanced," if facts["balanced"] else "")
+    how = [f"{facts['world_size']} x {facts['device']}", facts["precision"]]
+    if facts["parallelism"] != "none":
+        how[0] += f" ({facts['parallelism']})"
+    if facts["batch_norm"] != "none":
+        how.append(f"BatchNorm {facts['batch_norm']}")
+    if facts["compiled"]:
+        how.append(f"compiled ({', '.join(facts['compiled_parts'])})")
+    if facts["cuda_graph"]:
+        how.append("replayed on the CPU" if facts["device"].startswith("CPU") else "CUDA graphs")
     say(
-        f"Training '{facts['preset']}' ({facts['parameters'] / 1e6:.2f}M parameters) on "
-        f"{facts['training_images']:,} images{', balanced,' * facts['balanced']} for {event.total_steps:,} "
-        f"steps\n{ranks}, {facts['precision']}, BatchNorm "
-        f"{facts['batch_norm']}{', compiled' * facts['compiled']}"
+        f"Training '{facts['preset']}' ({facts['parameters'] / 1e6:.2f}M parameters) on {images} for "
+        f"{event.total_steps:,} steps\n{', '.join(how)}"
     )
     if event.step:
         say(f"Resuming from the checkpoint of step {event.step:,}.")
@@ -120,9 +145,7 @@ def show_training(events: Iterable[Event]) -> None:
                 case Stepped(step):
                     bar.update(task, completed=step)
                 case Logged(record):
-                    bar.update(
-                        task, completed=record["step"], description=_step_line(record).partition("  data")[0]
-                    )
+                    bar.update(task, completed=record["step"], description=_progress_text(record))
                     if bar.disable or "val_accuracy" in record:
                         say(f"step {record['step']:>{len(str(total))}}/{total}  {_step_line(record)}")
                 case Stopped(step):

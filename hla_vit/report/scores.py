@@ -47,10 +47,9 @@ def score_section(title: str, scores: dict[str, Any]) -> Section:
     ]
     if other:
         overall.append([f"{counterpart}, {other['count']:,} images", with_interval(other)])
-    if len(scores["streams"]) > 2:
-        overall += [
-            [f"{name} stream alone", percent(scores["streams"][name])] for name in ("local", "global")
-        ]
+    overall += [[name.replace("_", " "), f"{value:.4f}"] for name, value in scores["metrics"].items()]
+    if len(streams := [name for name in scores["streams"] if name != "fused"]) > 1:
+        overall += [[f"{name} stream alone", percent(scores["streams"][name])] for name in streams]
     overall.append(["expected calibration error", percent(scores["calibration"]["expected_error"])])
     overall += [[name, with_interval(test)] for name, test in scores.get("robustness", {}).items()]
     by_class = [
@@ -80,7 +79,11 @@ def curves_section(records: Sequence[dict[str, Any]]) -> Section:
 
     accuracies = [series(name, 100) for name in ("val_accuracy", "val_mean_class_accuracy")]
     charts = [Chart("step", "loss", [series("loss"), series("val_loss")]), Chart("step", "%", accuracies)]
-    return Section("Training", charts if accuracies[0].points else charts[:1])
+    if not accuracies[0].points:
+        charts.pop()
+    if len(terms := [name for name in records[-1] if name.startswith("loss_")] if records else []) > 1:
+        charts.append(Chart("step", "terms of the loss", list(map(series, terms))))
+    return Section("Training", charts)
 
 
 def run_section(result: dict[str, Any]) -> Section:
@@ -96,6 +99,10 @@ def run_section(result: dict[str, Any]) -> Section:
             f"Data: {data['dataset']}, labels: {data['label_rule']}, fingerprint {data['fingerprint']}. "
             f"{data['official_counts'] or ''}",
             f"Differences from the paper: {'; '.join(result['deviations_from_paper'])}.",
+            *(
+                f"The {each['part']} is from the plug-in {each['plugin']} (SHA-256 {each['sha256'][:12]})."
+                for each in result["plugins"]
+            ),
         ],
     )
 

@@ -39,7 +39,7 @@ def rung_step(trial: Trial, rung: float) -> int:
 
 def score_at(trial: Trial, rung: float) -> float | None:
     """The best score until the rung, or None for a trial that has not reached it."""
-    best = 0.0
+    best = -math.inf
     for step, score in trial.curve:
         best = max(best, score)
         if step >= rung_step(trial, rung):

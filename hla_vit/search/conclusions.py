@@ -50,7 +50,8 @@ def verdict(scores: dict[str, list[float]]) -> str:
 def fusion_sweep(run: Path, metric: str) -> list[tuple[float, float]]:
     """The val score at each weight of the local stream, from a finished run's saved logits."""
     table = pq.read_table(run / "predictions-val.parquet")
-    if not {"local_logits", "global_logits"} <= set(table.column_names):
+    streams = {name for name in table.column_names if name.endswith("_logits")}
+    if streams != {"local_logits", "global_logits"} or metric not in ("accuracy", "mean_class_accuracy"):
         return []
     classes = [column.name for column in table["local_logits"].type]
     labels = np.array([classes.index(name) for name in table["label"].to_pylist()])

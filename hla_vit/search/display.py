@@ -87,7 +87,9 @@ class Findings:
     def lines(self) -> list[str]:
         best = self.best
         settings = ", ".join(f"{name} {_short(best.changes[name])}" for name in self.is_logarithmic)
-        low, high = wilson_interval(best.score, self.val_images)
+        low, high = wilson_interval(
+            min(max(best.score, 0), 1), self.val_images
+        )  # A plug-in's may be any number.
         counts = Counter(trial.status.label for trial in self.trials)
         stopped = [trial for trial in self.trials if trial.status is Status.STOPPED]
         saved, whole = sum(t.total_steps - t.step for t in stopped), sum(t.total_steps for t in self.trials)

@@ -11,6 +11,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from hla_vit import plugins
 from hla_vit.config import Config, override, portable, to_yaml
 from hla_vit.errors import UserError
 from hla_vit.files import write_text
@@ -19,6 +20,7 @@ from hla_vit.search.cluster import serve_node
 from hla_vit.search.journal import Journal, Trial
 from hla_vit.search.resources import Allocation
 from hla_vit.search.status import Status
+from hla_vit.speed.compiling import RUNS_VARIABLE
 from hla_vit.text import without_secrets
 
 MAX_RESTARTS = 2
@@ -38,6 +40,7 @@ class Work:
     keeps: Callable[[Trial], bool] = lambda trial: True
     """Asked after each validation; False stops the trial early."""
     seconds: float | None = None
+    expected_trials: int = 1
 
 
 def run(work: Work, allocation: Allocation) -> None:
@@ -47,20 +50,23 @@ def run(work: Work, allocation: Allocation) -> None:
     with work.journal.scratch() as scratch:
         queue = JournalQueue(work, allocation, scratch)
         try:
-            run_trials(queue, allocation, _trial_environment(work.config, allocation), scratch, work.seconds)
+            run_trials(queue, allocation, _trial_environment(work, allocation), scratch, work.seconds)
         finally:
             queue.interrupt()
     if queue.refusal:
         raise UserError(queue.refusal)
 
 
-def _trial_environment(config: Config, allocation: Allocation) -> dict[str, str]:
+def _trial_environment(work: Work, allocation: Allocation) -> dict[str, str]:
     from hla_vit.data.remote import URL_VARIABLE, with_secrets
 
+    config = work.config
     environment = {name: value for name, value in os.environ.items() if name.startswith(_INHERITED)}
     if config.data and "://" in config.data:
         environment[URL_VARIABLE] = with_secrets(config.data)
-    if not allocation.gpus:
+    if allocation.gpus:  # On a CPU, a trial must decide as `train` would, for best.yaml to repeat it exactly.
+        environment[RUNS_VARIABLE] = str(-(-work.expected_trials // allocation.concurrent_trials))
+    else:
         environment["CUDA_VISIBLE_DEVICES"] = ""
     return environment
 
@@ -94,7 +100,7 @@ class JournalQueue:
             self._set_status(trial, Status.RUNNING)
             return {
                 "folder": self.journal.run_folder(trial),
-                "config": str(config_file),
+                "arguments": [f"--config={config_file}", *plugins.as_flags()],
                 "ranks": self.allocation.ranks,
                 "metric": self.work.metric,
                 "known_step": trial.step,

@@ -32,7 +32,7 @@ def _starts_with(pattern: str) -> Callable[[Path], bool]:
 
 RESULTS: dict[str, Callable[[Path], bool]] = {
     "report.html": is_our_page,
-    "best.yaml": _starts_with(r"# trial-\d+: val \w+ [\d.]+ on \d+ ranks?\.\n"),
+    "best.yaml": _starts_with(r"# trial-\d+: val \w+ \S+ on \d+ ranks?\.\n"),
     "trials.parquet": lambda path: (
         {"trial", "reruns", "total_steps", "curve"} <= set(pq.read_schema(path).names)
     ),

@@ -19,7 +19,7 @@ from hla_vit.search.paper import EXPERIMENTS, RECALLS, Row
 from hla_vit.search.resources import Resources
 from hla_vit.search.status import Status
 from hla_vit.search.study import Study
-from hla_vit.training.compiling import training_flop
+from hla_vit.training.objective import training_flop
 
 Result = dict[str, Any]
 
@@ -70,7 +70,14 @@ class Reproduction:
             if any(not trial.status.has_ended for trial in trials):
                 with connected(resources) as allocation, live_trials(journal, []) as show:
                     driver.run(
-                        driver.Work(journal, study.config, f"val_{study.metric}", iter(trials), show),
+                        driver.Work(
+                            journal,
+                            study.config,
+                            f"val_{study.metric}",
+                            iter(trials),
+                            show,
+                            expected_trials=len(trials),
+                        ),
                         allocation,
                     )
             sections = self._sections(journal)

@@ -2,25 +2,20 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-from hla_vit import hub
+from hla_vit import registry
 from hla_vit.config import Config, flatten, override, portable, recipe
 from hla_vit.data.cache import open_pack
 from hla_vit.errors import UserError
 from hla_vit.outputs import check_apart
 from hla_vit.search.journal import Trial
 from hla_vit.training.plan import Plan, first_network
+from hla_vit.training.run_folder import inputs_of
 
 
 def check_out_is_apart(config: Config) -> None:
-    inputs: list[str | Path] = [config.data or ""]
-    if config.model.init:
-        inputs.append(hub.model_file(config.model.init, "config.json").parent)
-    elif not config.model.from_scratch:
-        inputs.append(config.model.weights)
-    check_apart(config.run_folder, inputs)
+    check_apart(config.run_folder, inputs_of(config))
 
 
 class Study:
@@ -55,7 +50,9 @@ class Study:
                     ) from error
 
     def identity(self, kind: str) -> dict[str, Any]:
-        return {"the command": kind, "the data's fingerprint": self.pack.fingerprint} | recipe(self.config)
+        facts = {"the command": kind, "the data's fingerprint": self.pack.fingerprint}
+        # All of them, since a space may pick a part that the shared settings do not.
+        return facts | {"the plug-ins": registry.loaded_plugins()} | recipe(self.config)
 
     def trial(self, name: str, changes: dict[str, Any], reruns: str | None = None) -> Trial:
         # Only these decide a run's length.

@@ -97,7 +97,14 @@ class Search:
 
             shared = self.journal, self.study.config, f"val_{self.study.metric}"
             if searching:
-                work = driver.Work(*shared, self._queue(), on_change, self._keeps, search_seconds)
+                work = driver.Work(
+                    *shared,
+                    self._queue(),
+                    on_change,
+                    self._keeps,
+                    search_seconds,
+                    self.options.trials or DEFAULT_TRIALS,
+                )
                 driver.run(work, allocation)
             if reruns := self._reruns():
                 driver.run(driver.Work(*shared, iter(reruns), on_change), allocation)

@@ -23,7 +23,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def _start_ranks(
-    folder: Path, config: str, ranks: int, environment: dict[str, str]
+    folder: Path, arguments: list[str], ranks: int, environment: dict[str, str]
 ) -> list[subprocess.Popen[bytes]]:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
@@ -35,7 +35,7 @@ def _start_ranks(
         for rank in range(ranks):
             place = world | {"RANK": rank, "LOCAL_RANK": rank} if ranks > 1 else {}
             process = subprocess.Popen(
-                [sys.executable, "-m", "hla_vit", "train", "--config", config],
+                [sys.executable, "-m", "hla_vit", "train", *arguments],
                 env=shared | {name: str(value) for name, value in place.items()},
                 stdout=log,
                 stderr=log,
@@ -77,14 +77,14 @@ def _ending(folder: Path, codes: list[int]) -> tuple[Status, str]:
 
 
 def run_trial(
-    folder: Path, config: str, ranks: int, metric: str, known_step: int, environment: dict[str, str]
+    folder: Path, arguments: list[str], ranks: int, metric: str, known_step: int, environment: dict[str, str]
 ) -> Generator[dict[str, Any], None, None]:
     """Yields each validation after `known_step`, and last how the run ended."""
     folder.mkdir(parents=True, exist_ok=True)
     for stale in ("outcome", "stop", STOPPED_EARLY_FILE):
         if exists_now(folder / stale):
             (folder / stale).unlink(missing_ok=True)
-    processes = _start_ranks(folder, config, ranks, environment)
+    processes = _start_ranks(folder, arguments, ranks, environment)
     log, size_read = folder / "metrics.jsonl", 0
     try:
         ended, reported_at = False, time.monotonic()

@@ -10,10 +10,10 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 
-from hla_vit import hardware
+from hla_vit import hardware, speed
 from hla_vit.config import Config
 from hla_vit.errors import LostRank, OutOfMemory, UserError
-from hla_vit.model.network import HlaVit
+from hla_vit.model.network import HlaVit, stack_logits
 
 _OUT_OF_MEMORY = r"can't allocate memory|out of memory|bad_alloc|could not (create|execute) a primitive$"
 _COMMUNICATION = r"[Gg]loo|NCCL|Connection (closed|reset)|Timed out waiting"
@@ -79,12 +79,13 @@ def _fits(config: Config, images: int) -> bool:
     gc.collect()
     device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
     try:
-        network = HlaVit(config.model, 2).to(device)
+        precision = hardware.resolve_precision(config.train.precision, device)
+        network = speed.adapt(HlaVit(config.model, 2), device, precision)
         # Stands for Adam's two moments and the gradients of earlier passes.
         _ballast = [torch.zeros_like(parameter) for parameter in network.parameters() for _ in range(3)]
-        with hardware.autocast(device, hardware.resolve_precision(config.train.precision, device)):
-            logits = network(torch.rand(images, 3, *[config.model.image_size] * 2, device=device))
-        logits.sum().backward()
+        with hardware.autocast(device, precision):
+            outputs = network(torch.rand(images, 3, *[config.model.image_size] * 2, device=device))
+        stack_logits(outputs).sum().backward()
     except (RuntimeError, MemoryError) as error:
         if _is_out_of_memory(error):
             return False

@@ -1,115 +1,146 @@
 """The state that training changes, and the step that changes it."""
 
+import copy
+import zlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from hla_vit import hardware
-from hla_vit.config import AugmentConfig, Config
-from hla_vit.data.augment import NOISE_WIDTH, augment
-from hla_vit.data.loader import Batch
+from hla_vit import speed
+from hla_vit.data.batch import Batch
+from hla_vit.data.loader import whole_pairs
+from hla_vit.errors import UserError
 from hla_vit.model.network import HlaVit
-from hla_vit.model.pretrained import Weights
-from hla_vit.training import batchnorm, compiling, optim
-from hla_vit.training.checkpoint import Checkpoint
-from hla_vit.training.cuda_graph import GraphedUpdate
+from hla_vit.model.pretrained import Weights, load_exactly
+from hla_vit.speed.graphs import Recorder
+from hla_vit.training import batchnorm, optimizers
+from hla_vit.training.checkpoint import Checkpoint, pack_optimizer, unpack_optimizer
 from hla_vit.training.guard import Guard
+from hla_vit.training.objective import Objective
+from hla_vit.training.plan import Plan
+from hla_vit.training.replicas import Replicas, Segments
 from hla_vit.training.runtime import Runtime
-
-
-class Objective(nn.Module):
-    """From a batch of bytes to its loss."""
-
-    def __init__(self, network: HlaVit, augmentation: AugmentConfig, precision: str) -> None:
-        super().__init__()
-        self.network, self.augmentation, self.precision = network, augmentation, precision
-
-    def forward(self, pixels: Tensor, targets: Tensor, noise: Tensor) -> Tensor:
-        images = augment(pixels, noise, self.network.config.image_size, self.augmentation)
-        with hardware.autocast(pixels.device, self.precision):
-            logits = self.network(images, noise[:, NOISE_WIDTH:])
-        loss = self.network.loss(logits, targets)
-        # An infinite loss can have finite gradients. This spoils them, so all ranks skip the step.
-        return loss * torch.where(loss.isfinite(), 1.0, torch.nan)
+from hla_vit.training.teacher import Teacher
+from hla_vit.training.zero import ZeroReplicas
 
 
 class Learner:
-    def __init__(
-        self, config: Config, runtime: Runtime, network: HlaVit, steps: int, resumed: Checkpoint | None
-    ) -> None:
-        train = config.train
-        self.runtime, self.network, self.accumulation = runtime, network, train.accumulation
-        self.batch_norm = batchnorm.resolve_mode(config, runtime.micro_batch, runtime.world_size)
+    def __init__(self, plan: Plan, runtime: Runtime, network: HlaVit, resumed: Checkpoint | None) -> None:
+        config = plan.config
+        train, device, classes = config.train, runtime.device, plan.images.pack.classes
+        self.config, self.runtime, self.network = config, runtime, network
+        optimizers.freeze(network, train.freeze)
+        self.teacher = Teacher(train.teacher, classes, device, runtime.precision) if train.teacher else None
+        torch.manual_seed(config.seed)  # For the weights that a loss may have.
+        self.objective = Objective(config, network, classes, plan.class_counts, runtime.precision)
+        # ZeRO and other optimizers view the weights as flat. The activations are channels-last even so.
+        speed.adapt(network, device, runtime.precision, optimizers.is_fused(train) and not train.zero_stage)
+        self.objective.to(device)
+        runtime.copy_from_main([*self.objective.parameters(), *self.objective.statistics()])
+        self.averaged = copy.deepcopy(network).requires_grad_(False).eval() if train.ema else None
+        if resumed:  # Before ZeRO takes its own copy of the weights.
+            self._restore_modules(resumed)
+        self.batch_norm = batchnorm.resolve_mode(config, network, runtime.micro_batch, runtime.world_size)
         if self.batch_norm == "sync":
             batchnorm.synchronise(network)
-        # ZeRO flattens the weights; the activations stay channels-last even so.
-        layout = torch.contiguous_format if train.zero_stage else torch.channels_last
-        network.to(runtime.device, memory_format=layout)  # type: ignore[call-overload]
-        batchnorm.start_training(network, self.batch_norm)
-        objective = Objective(network, config.augment, runtime.precision)
-        self.compiled = compiling.should_compile(train, network, steps, runtime.world_size, runtime.device)
-        if self.compiled:
-            compiling.compile_blocks(network, self.batch_norm != "sync", runtime.precision)
-        alone = runtime.world_size == 1 and not train.zero_stage
-        graphed = self.compiled and alone and runtime.device.type == "cuda"
-        self.optimizer = optim.build_optimizer(network, train)
-        self.replicas = runtime.distribute(objective, self.optimizer, replicate=not graphed)
-        self.graphed_update = GraphedUpdate(self.update, self.optimizer) if graphed else None
-        # Tensors, so that a recorded step follows them, of the type that each device's fused Adam reads.
-        rate_type = torch.float32 if runtime.device.type == "cuda" else torch.float64
-        groups = self.optimizer.param_groups
-        self.shares = torch.tensor(
-            [group["share"] for group in groups], dtype=rate_type, device=runtime.device
-        )
-        self.rates = torch.zeros_like(self.shares)
-        for group, rate in zip(groups, self.rates, strict=True):
-            group["lr"] = rate
-        updated = [] if self.batch_norm == "frozen" else batchnorm.statistics(network)
-        self.guard = Guard(updated, runtime.precision, runtime.device)
-        optim.create_state(
-            self.optimizer, resumed.record["step"] - resumed.record["guard"]["skipped"] if resumed else 0
-        )
-        self.replicas.link_state()
+        batchnorm.start_training(self.objective, self.batch_norm)
+        names = ["loss", *(f"loss_{term}" for term in self.objective.terms), "grad_norm"]
+        self.guard = Guard(self.objective.statistics(), names, runtime.precision, device)
+        self.replicas = (ZeroReplicas if train.zero_stage else Replicas)(runtime, self.objective, self.guard)
         if resumed:
-            self.guard.restore(resumed.record["guard"])
-            for name, parameter in network.named_parameters():
-                for moment in optim.MOMENTS:
-                    self.replicas.set_moment(parameter, moment, resumed.tensors[f"{moment}/{name}"])
+            self._restore_optimizer(resumed)
+        self.recording: tuple[Recorder, Batch] | None = None
+        """The recorded step, and the tensors from which it reads its batch."""
+        self.compiled: dict[str, list[nn.Module]] = {}
+        self._generator = (
+            torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        )
 
-    def set_rate(self, rate: float) -> None:
-        torch.mul(self.shares, rate, out=self.rates)
+    @property
+    def scored_network(self) -> HlaVit:
+        return self.averaged or self.network
 
-    def step(self, batch: Batch, rate: float) -> None:
-        self.set_rate(rate)
-        (self.graphed_update or self.update)(batch)
+    def step(self, batch: Batch, step: int, learning_rate: float) -> None:
+        for host_call in self.begin(batch, step, learning_rate):
+            host_call()
 
-    def update(self, batch: Batch) -> None:
-        """From bytes to new weights, with no host sync under DDP."""
-        losses = []
-        for part in batch.chunks(self.accumulation):
-            with self.replicas.one_pass():
-                loss = self.replicas.module(*part)
-                losses.append(loss.detach())
-                self.replicas.backward(loss, self.guard.loss_scale)
-        self.guard.record(torch.stack(losses).mean(), self.replicas.step(self.guard.loss_scale))
+    def begin(self, batch: Batch, step: int, learning_rate: float) -> Iterator[Callable[[], object]]:
+        """The step's segments, replayed if they have been recorded."""
+        self.replicas.set_learning_rate(learning_rate)
+        # For parts that use torch's own randomness, such as dropout, so that they resume alike too.
+        self._generator.manual_seed(zlib.crc32(f"{self.config.seed} {step} {self.runtime.rank}".encode()))
+        if not self.recording:
+            return self.segments(batch.map(lambda tensor: tensor.to(self.runtime.device, non_blocking=True)))
+        recorder, inputs = self.recording
+        for recorded, fresh in zip(inputs.tensors(), batch.tensors(), strict=True):
+            recorded.copy_(fresh, non_blocking=True)
+        return recorder.replay()
+
+    def micro_batches(self, batch: Batch) -> list[Batch]:
+        runtime, accumulation = self.runtime, self.config.train.accumulation
+        size, rank_batch = runtime.micro_batch, runtime.micro_batch * accumulation
+        first = runtime.rank * rank_batch - whole_pairs(runtime.rank, rank_batch).start
+        augmented = self.objective.augment(batch)
+        parts = [augmented.rows(first + index * size, size) for index in range(accumulation)]
+        return list(map(self.teacher, parts)) if self.teacher else parts
+
+    def segments(self, batch: Batch) -> Segments[None]:
+        """From bytes to new weights. With Adam and without ZeRO, the host never waits for the device."""
+        losses, gradient_norm, finite = yield from self.replicas.update(self.micro_batches(batch))
+        self.guard.record(torch.cat([losses, gradient_norm[None]]), finite)
+        if self.averaged and (decay := self.config.train.ema):
+            get_ema_multi_avg_fn(decay)(_floats(self.averaged), _floats(self.network), None)
 
     def align_statistics(self) -> None:
         """All ranks take the first one's. A mean would make the result depend on when saves happen."""
-        self.runtime.copy_from_main(self.guard.statistics)
-        self.guard.remember_statistics()
+        averaged = (
+            [each for each in self.averaged.buffers() if each.is_floating_point()] if self.averaged else []
+        )
+        self.runtime.copy_from_main([*self.guard.statistics, *averaged])
+        self.guard.accept_statistics(self.guard.copy_statistics())
 
-    def weights(self) -> Weights:
-        return {name: tensor.to("cpu", copy=True) for name, tensor in self.network.state_dict().items()}
+    def modules(self) -> dict[str, nn.Module]:
+        """By the prefix of their tensors in a checkpoint."""
+        modules = {"model": self.network, "loss": self.objective.loss, "augment": self.objective.augmenter}
+        return modules | ({"ema": self.averaged} if self.averaged else {})
 
     def state(self) -> tuple[Weights, dict[str, Any]]:
-        """What a checkpoint needs. All ranks call this; the first gets the tensors."""
-        tensors = {f"model/{name}": tensor for name, tensor in self.network.state_dict().items()}
-        for name, parameter in self.network.named_parameters():
-            for moment in optim.MOMENTS:
-                whole = self.replicas.moment(parameter, moment)
-                if self.runtime.is_main:
-                    tensors[f"{moment}/{name}"] = whole.cpu()
+        """What a checkpoint needs, not copied. All ranks call this, and the first one's result is whole."""
+        tensors, optimizer = pack_optimizer(
+            self.replicas.optimizer_state(), self.replicas.optimizer.param_groups
+        )
+        for prefix, module in self.modules().items():
+            tensors |= {f"{prefix}/{name}": tensor for name, tensor in module.state_dict().items()}
         guard = self.guard.state()
-        guard["loss_sum"] = sum(self.runtime.gather(guard["loss_sum"])) / self.runtime.world_size
-        return tensors, {"guard": guard, "layout": self.network.layout}
+        sums = self.runtime.gather(guard["sums"])
+        guard["sums"] = {name: sum(each[name] for each in sums) / len(sums) for name in guard["sums"]}
+        teacher = self.teacher and self.teacher.sha256
+        return tensors, {
+            "guard": guard,
+            "layout": self.network.layout,
+            "optimizer": optimizer,
+            "teacher": teacher,
+        }
+
+    def _restore_modules(self, checkpoint: Checkpoint) -> None:
+        if self.teacher and self.teacher.sha256 != checkpoint.record["teacher"]:
+            raise UserError(
+                f"The teacher {self.config.train.teacher} has changed since this run began. "
+                "Restore it, or choose another --out."
+            )
+        for prefix, module in self.modules().items():
+            load_exactly(module, checkpoint.group(prefix), "The checkpoint", flush_denormals=False)
+
+    def _restore_optimizer(self, checkpoint: Checkpoint) -> None:
+        self.guard.restore(checkpoint.record["guard"])
+        states, groups = unpack_optimizer(checkpoint)
+        self.replicas.load_optimizer_state(states)
+        for group, stored in zip(self.replicas.optimizer.param_groups, groups, strict=False):
+            group.update(stored)
+
+
+def _floats(network: nn.Module) -> list[Tensor]:
+    return [each for each in network.state_dict(keep_vars=True).values() if each.is_floating_point()]

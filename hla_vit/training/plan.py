@@ -25,6 +25,7 @@ from hla_vit.model.trained_on import (
 from hla_vit.outputs import check_ours
 
 ORIGIN_FILE = "origin.parquet"
+_ALWAYS_ALLOWED_BATCH = 1024  # A tiny pack repeats its images to fill a preset's batch.
 
 
 class Plan:
@@ -35,6 +36,11 @@ class Plan:
         self.images = pack.split("train", "val") if train.include_val else pack.split("train")
         balance = pack.manifest["balance"] if train.balance == "auto" else train.balance
         self.order = SampleOrder(self.images.labels, train.batch_size, config.seed, balance, train.subset)
+        if train.batch_size > max(self.order.images, _ALWAYS_ALLOWED_BATCH):
+            raise UserError(
+                f"train.batch_size is {train.batch_size:,}, but there are only {self.order.images:,} "
+                "training images. Use a smaller batch."
+            )
         self.total_steps = train.max_steps or train.epochs * self.order.steps_per_epoch
         self.validate_every = config.eval.every or self.order.steps_per_epoch
         self.select: str = "last" if train.include_val else config.eval.select
@@ -43,12 +49,29 @@ class Plan:
 
     def model(self, network: HlaVit) -> TrainedModel:
         pack, (earlier, origin) = self.images.pack, self._origin
-        # One unbalanced batch of the whole split holds exactly the images that train.subset keeps.
-        whole = SampleOrder(self.images.labels, len(self.images), 0, False, self.config.train.subset)
-        trained_on = earlier.including(self.images, np.unique(whole.rows(0)))
+        if teacher := self.config.train.teacher:  # What a teacher has learned by heart, it passes on.
+            earlier = earlier.joined(load_trained_on(teacher, hub.model_record(teacher)))
+        trained_on = earlier.including(self.images, self.order.chosen)
+        evaluation = self.config.eval
         return TrainedModel(
-            network, pack.classes, pack.pixels, pack.manifest["framing"], pack.fingerprint, trained_on, origin
+            network,
+            pack.classes,
+            pack.pixels,
+            pack.manifest["framing"],
+            pack.fingerprint,
+            trained_on,
+            origin,
+            self.config.plugins,
+            {name: evaluation.arguments_of(f"metrics.{name}") for name in evaluation.metrics},
         )
+
+    @property
+    def class_counts(self) -> list[float]:
+        """How often training shows each class, on the scale of an epoch."""
+        counts = np.bincount(self.images.labels[self.order.chosen], minlength=len(self.images.pack.classes))
+        if self.order.balance:
+            counts = (counts > 0) * counts[counts > 0].mean()
+        return counts.tolist()
 
     def remember_origin(self) -> None:
         """Keeps what the first weights were, since they may be out of reach when the run resumes."""

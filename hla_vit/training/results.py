@@ -6,7 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from hla_vit import __version__
+from hla_vit import __version__, hub
 from hla_vit.config import Config, recipe
 from hla_vit.data.index import Pack
 from hla_vit.evaluation.scoring import Scored
@@ -36,10 +36,12 @@ _NOT_STATED_BY_THE_PAPER = (
 
 def deviations_from_paper(config: Config, pack: Pack, model: TrainedModel, precision: str) -> list[str]:
     paper, ours = recipe(Config()), recipe(dataclasses.replace(config, model=shareable(config.model)))
+    ours["train.teacher"] = config.train.teacher and hub.shareable(config.train.teacher)
     found = [
-        f"{name} is {value}, not {paper[name]}"
+        f"{name} is {value}, not {paper[name]}" if name in paper else f"{name} is {value}"
         for name, value in ours.items()
-        if value != paper[name] and not name.startswith((*_NOT_STATED_BY_THE_PAPER, "train.precision"))
+        if value != paper.get(name)
+        and not name.startswith((*_NOT_STATED_BY_THE_PAPER, "train.precision", "plugins"))
     ]
     if config.model.backbone != "ir50" or model.network.layout != "insightface" or config.model.from_scratch:
         found.append("the backbone's weights are not InsightFace's MS1MV3 weights")

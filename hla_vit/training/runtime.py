@@ -1,10 +1,8 @@
-"""Ranks, devices and gradient exchange: the only module that knows Accelerate and DeepSpeed."""
+"""The ranks and their devices, started through Accelerate, and the talk between their hosts."""
 
 import logging
 import os
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from importlib.util import find_spec
 from typing import Any, TypeVar
@@ -12,14 +10,15 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DeepSpeedPlugin
-from accelerate.utils import DistributedDataParallelKwargs, InitProcessGroupKwargs, patch_environment
-from torch import Tensor, nn
+from accelerate.utils import InitProcessGroupKwargs, patch_environment
+from torch import Tensor
 
 from hla_vit import hardware
 from hla_vit.config import TrainConfig
 from hla_vit.cores import usable_cores
 from hla_vit.errors import UserError
 from hla_vit.training import launcher, node
+from hla_vit.training.votes import Votes
 
 Result = TypeVar("Result")
 # Starting may include copying a dataset to each node.
@@ -32,7 +31,7 @@ class Runtime:
         self.world_size = int(os.environ.get("WORLD_SIZE", 1))
         self.micro_batch = _micro_batch(train, self.world_size)
         self.train = train
-        on_cpu = node.prepare() == "cpu"
+        on_cpu = node.prepare(train.timeout_s) == "cpu"
         local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         if train.threads or (on_cpu and not launcher.chose_threads()):
             torch.set_num_threads(train.threads or max(1, usable_cores() // local_ranks))
@@ -52,15 +51,14 @@ class Runtime:
             timeout = timedelta(seconds=train.timeout_s)
             self._hosts: Any = dist.new_group(backend="gloo", timeout=timeout)
             self._patient_hosts: Any = dist.new_group(backend="gloo", timeout=timeout * STARTUP_PATIENCE)
-        self._vote: tuple[Any, Tensor] | None = None
+        self._votes = Votes(self._hosts, self.is_main) if self.world_size > 1 else None
 
     def _start_accelerate(self, on_cpu: bool) -> Accelerator:
         train = self.train
         plugin = _deepspeed_plugin(train, self.micro_batch, on_cpu) if train.zero_stage else None
-        handlers = [
-            InitProcessGroupKwargs("gloo" if on_cpu else "nccl", timeout=timedelta(seconds=train.timeout_s)),
-            DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True),
-        ]
+        group = InitProcessGroupKwargs(
+            "gloo" if on_cpu else "nccl", timeout=timedelta(seconds=train.timeout_s)
+        )
         # With cpu=True Accelerate ignores the plugin; without it, CPU ranks under DDP each train alone.
         settings: dict[str, Any] = {"ACCELERATE_USE_CPU": on_cpu and not plugin}
         settings["OMP_NUM_THREADS"] = torch.get_num_threads()
@@ -76,12 +74,8 @@ class Runtime:
                 mixed_precision="no",
                 gradient_accumulation_steps=train.accumulation,
                 deepspeed_plugin=plugin,
-                kwargs_handlers=handlers if self.world_size > 1 or plugin else None,
+                kwargs_handlers=[group] if self.world_size > 1 or plugin else None,
             )
-
-    def distribute(self, module: nn.Module, optimizer: torch.optim.Optimizer, replicate: bool) -> "Replicas":
-        """Without `replicate`, a lone rank's module stays bare even under a launcher."""
-        return (ZeroReplicas if self.train.zero_stage else Replicas)(self, module, optimizer, replicate)
 
     def gather(self, value: Result, starting: bool = False) -> list[Result]:
         """Every rank's value, on every rank."""
@@ -105,29 +99,25 @@ class Runtime:
         return outcome
 
     def any_rank(self, flags: list[bool]) -> list[bool]:
-        """Whether any rank raised each flag. Several ranks learn it one call later, so none waits."""
-        if self.world_size == 1:
-            return flags
-        agreed = [False] * len(flags)
-        if self._vote:
-            self._vote[0].wait()
-            agreed = [bool(count) for count in self._vote[1].tolist()]
-        votes = torch.tensor(flags, dtype=torch.int32)
-        self._vote = dist.all_reduce(votes, group=self._hosts, async_op=True), votes
-        return agreed
+        """Whether any rank raised each flag. Several ranks learn it a few steps later."""
+        return self._votes.any_rank(flags) if self._votes else flags
 
-    def copy_from_main(self, tensors: list[Tensor]) -> None:
+    @torch.no_grad()
+    def copy_from_main(self, tensors: Sequence[Tensor]) -> None:
         if self.world_size > 1 and tensors:
-            flat = torch.cat(tensors)
+            flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
             dist.broadcast(flat, 0)
-            torch._foreach_copy_(tensors, flat.split([len(tensor) for tensor in tensors]))
+            parts = flat.split([tensor.numel() for tensor in tensors])
+            torch._foreach_copy_(
+                list(tensors), [part.view(t.shape) for part, t in zip(parts, tensors, strict=True)]
+            )
 
     def close(self) -> None:
         if self.world_size > 1:
             self.gather(None)
         self.accelerator.end_training()
         # This joins the groups' threads. One that frees a tensor while Python exits aborts the process.
-        self._vote = self._hosts = self._patient_hosts = None
+        self._votes = self._hosts = self._patient_hosts = None
 
 
 def _micro_batch(train: TrainConfig, world_size: int) -> int:
@@ -139,93 +129,6 @@ def _micro_batch(train: TrainConfig, world_size: int) -> int:
             f"{max(1, round(train.batch_size / parts)) * parts}, or another number of ranks."
         )
     return train.batch_size // parts
-
-
-class Replicas:
-    """The module on every rank under DDP, where each rank holds the whole optimizer state."""
-
-    def __init__(
-        self, runtime: Runtime, module: nn.Module, optimizer: torch.optim.Optimizer, replicate: bool
-    ) -> None:
-        self.accelerator, self.optimizer, self.train = runtime.accelerator, optimizer, runtime.train
-        self.scales_loss = runtime.precision == "fp16"
-        self.module: Any = self._prepare(module) if replicate else module
-
-    def _prepare(self, module: nn.Module) -> Any:
-        # torch 2.14 deprecates broadcast_buffers, but Accelerate cannot pass its successor.
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            replicated = self.accelerator.prepare(module)
-        if self.train.gradient_traffic == "bf16" and self.accelerator.num_processes > 1:
-            replicated.register_comm_hook(None, _average_in_bf16)
-        return replicated
-
-    @contextmanager
-    def one_pass(self) -> Iterator[None]:
-        """Gradients are exchanged only in a step's last pass."""
-        with self.accelerator.accumulate(self.module):
-            yield
-
-    def backward(self, loss: Tensor, loss_scale: Tensor) -> None:
-        self.accelerator.backward(loss * loss_scale if self.scales_loss else loss)
-
-    def step(self, loss_scale: Tensor) -> Tensor:
-        """Updates the weights if the gradients are finite, and says on the device whether they were."""
-        groups = self.optimizer.param_groups
-        norm = nn.utils.get_total_norm([parameter.grad for group in groups for parameter in group["params"]])
-        finite = norm.isfinite()
-        # Fused Adam divides by grad_scale and skips on found_inf: clipping and guard cost no host sync.
-        optimizer: Any = self.optimizer
-        optimizer.found_inf = (~finite).float()
-        if clip := self.train.clip_norm:
-            optimizer.grad_scale = loss_scale * ((norm / loss_scale + 1e-6) / clip).clamp(min=1)
-        elif self.scales_loss:
-            optimizer.grad_scale = loss_scale.clone()
-        optimizer.step()
-        optimizer.zero_grad()
-        return finite
-
-    def moment(self, parameter: Tensor, name: str) -> Tensor:
-        return self.optimizer.state[parameter][name]
-
-    def set_moment(self, parameter: Tensor, name: str, value: Tensor) -> None:
-        self.optimizer.state[parameter][name].copy_(value)
-
-    def link_state(self) -> None:
-        """Called once the optimizer's state exists."""
-
-
-def _average_in_bf16(_: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    """torch's own hook refuses any backend but NCCL."""
-    halved = (bucket.buffer() / dist.get_world_size()).bfloat16()
-    return dist.all_reduce(halved, async_op=True).get_future().then(lambda _: bucket.buffer().copy_(halved))
-
-
-class ZeroReplicas(Replicas):
-    """The same under ZeRO, whose engine clips and steps inside the last backward pass."""
-
-    def _prepare(self, module: nn.Module) -> Any:
-        return self.accelerator.prepare(module, self.optimizer)[0]
-
-    def backward(self, loss: Tensor, loss_scale: Tensor) -> None:
-        if self.scales_loss:
-            self.module.optimizer.override_loss_scale(loss_scale.item())
-        self.accelerator.backward(loss)
-
-    def step(self, loss_scale: Tensor) -> Tensor:
-        return torch.full((), not self.module.optimizer.overflow, device=loss_scale.device)
-
-    def moment(self, parameter: Tensor, name: str) -> Tensor:
-        from deepspeed.utils import safe_get_full_optimizer_state
-
-        return safe_get_full_optimizer_state(parameter, name)
-
-    def set_moment(self, parameter: Tensor, name: str, value: Tensor) -> None:
-        from deepspeed.utils import safe_set_full_optimizer_state
-
-        safe_set_full_optimizer_state(parameter, value, name)
-
-    def link_state(self) -> None:
-        self.module.optimizer._lazy_init_hp_params_optimizer_state()
 
 
 class _PluginWithoutTransformers(DeepSpeedPlugin):
@@ -246,16 +149,16 @@ def _deepspeed_plugin(train: TrainConfig, micro_batch: int, on_cpu: bool) -> Dee
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would compile for 35 s.
     for variable in [name for name in os.environ if name.startswith("ACCELERATE_CONFIG_DS")]:
         del os.environ[variable]  # Already checked; with it Accelerate refuses our config.
-    bucket = 25 * 2**20 // 4  # DDP's size: the default exceeds the network, so nothing would overlap.
+    bucket = 25 * 2**20 // 4  # DDP's size. The default exceeds the network, so nothing would overlap.
     return _PluginWithoutTransformers(
         hf_ds_config={
             "train_micro_batch_size_per_gpu": micro_batch,
             "gradient_accumulation_steps": train.accumulation,
             "gradient_clipping": train.clip_norm or 0.0,  # Left out, it would be 1.
             "communication_data_type": train.gradient_traffic,
+            "zero_allow_untested_optimizer": True,  # We test it ourselves.
             "zero_optimization": {
                 "stage": train.zero_stage,
-                "overlap_comm": not on_cpu,
                 "reduce_bucket_size": bucket,
                 "allgather_bucket_size": 4 * bucket,
             },

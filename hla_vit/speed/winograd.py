@@ -76,13 +76,12 @@ def convolve(features: Tensor, kernel: Tensor) -> Tensor:
     return torch.cat([_convolve_part(part, weights, transforms) for part in parts]).permute(0, 3, 1, 2)
 
 
-def suits(device: torch.device, dtype: torch.dtype) -> bool:
-    return _AVX2_ONLY and device.type == "cpu" and dtype == torch.float32
+def suits(device: torch.device, precision: str) -> bool:
+    return _AVX2_ONLY and device.type == "cpu" and precision == "fp32"
 
 
 def _pays(features: Tensor) -> bool:
-    eager = not (torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"))
-    if not (eager and suits(features.device, features.dtype)):
+    if torch.compiler.is_compiling() or features.dtype != torch.float32:
         return False
     images, channels, height, width = features.shape
     fits = min(_TILE_LENGTHS) <= height == width <= channels // 2
@@ -103,7 +102,3 @@ def speed_up(backbone: nn.Module) -> None:
             and min(layer.in_channels, layer.out_channels) >= _ENOUGH_CHANNELS
         ):
             layer.__class__ = WinogradConv2d
-
-
-def is_in(block: nn.Module) -> bool:
-    return any(isinstance(layer, WinogradConv2d) for layer in block.modules())
