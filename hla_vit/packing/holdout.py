@@ -42,7 +42,7 @@ class Holdout:
 
     def is_likely(self, label: str, draw: float) -> bool:
         """Whether an image may well be held out. Such an image is stored only once the carving is known."""
-        share = 2 * self._balanced_quota / self.class_sizes[label] if self.balanced else self.fraction
+        share = 3 * self._balanced_quota / self.class_sizes[label] if self.balanced else self.fraction
         return any(_rank(split, draw) < share for split in self.splits)
 
     def carve(self, labels: np.ndarray, draws: np.ndarray, units: np.ndarray) -> np.ndarray:

@@ -1,7 +1,6 @@
 """Writes one WebDataset tar. Its PPM and PGM members are ordinary images that need no decoding."""
 
 import hashlib
-import io
 import json
 import tarfile
 import zlib
@@ -9,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -91,47 +90,44 @@ class ShardWriter:
 
     def write(self, name: str, samples: Sequence[Numbered], holdout: Holdout | None) -> Written:
         """Stores the samples, except those that `holdout` is likely to want."""
-        split, header = name.partition("-")[0], netpbm_header(self.pixels)
         rows, skipped, decoded, all_looks = [], {}, [], []
-        tar = io.BytesIO()
-        for position, sample in samples:
-            try:
-                pixels, original, looks = self._decode(sample)
-            except BadImage as error:
-                skipped[position] = str(error)
-                continue
-            picture, draw = (
-                _hash(pixels),
-                holdout.draw(folded(sample.group or "") or original) if holdout else 0.0,
-            )
-            withheld = holdout is not None and holdout.is_likely(sample.label, draw)
-            decoded.append((position, picture, draw, not withheld))
-            all_looks.append(looks)
-            if withheld:
-                continue
-            key, source = _key(position), storable(sample.source)
-            facts: dict[str, Any] = {"label": sample.label, "source": source}
-            if sample.votes:
-                facts["votes"] = sample.votes
-            offset = _append(tar, key, "pgm" if self.pixels.grey else "ppm", header + pixels) + len(header)
-            _append(tar, key, "cls", str(self.classes.index(sample.label)).encode())
-            _append(tar, key, "json", json.dumps(facts).encode())
-            group = sample.group and storable(sample.group)
-            place = (name, offset, zlib.crc32(pixels))
-            row = (key, split, sample.label, source, group, *place, picture, original, sample.votes)
-            rows.append(dict(zip(INDEX_SCHEMA.names, row, strict=True)))
-        tar.write(bytes(2 * tarfile.BLOCKSIZE))
-        content = tar.getbuffer()
-        if rows:
-            (self.folder / name).write_bytes(content)
-        record = {
-            "name": name,
-            "count": len(rows),
-            "bytes": len(content),
-            "sha256": hashlib.sha256(content).hexdigest(),
-        }
+        with (self.folder / name).open("wb", buffering=1 << 20) as file:
+            tar = _Tar(file)
+            for position, sample in samples:
+                try:
+                    pixels, original, looks = self._decode(sample)
+                except BadImage as error:
+                    skipped[position] = str(error)
+                    continue
+                picture = _hash(pixels)
+                draw = holdout.draw(folded(sample.group or "") or original) if holdout else 0.0
+                withheld = holdout is not None and holdout.is_likely(sample.label, draw)
+                decoded.append((position, picture, draw, not withheld))
+                all_looks.append(looks)
+                if not withheld:
+                    row = self._store(tar, _key(position), sample, pixels)
+                    split = name.partition("-")[0]
+                    rows.append(
+                        row | {"split": split, "shard": name, "picture": picture, "original": original}
+                    )
+            tar.finish()
+        if not rows:
+            (self.folder / name).unlink()
+        record = {"name": name, "count": len(rows), "bytes": tar.size, "sha256": tar.digest.hexdigest()}
         table = pa.Table.from_pylist(rows, INDEX_SCHEMA)
         return Written(table, record, skipped, np.array(decoded, DECODED), b"".join(all_looks))
+
+    def _store(self, tar: "_Tar", key: str, sample: Sample, pixels: bytes) -> dict[str, Any]:
+        """Adds a sample's members; returns its part of the index."""
+        header = netpbm_header(self.pixels)
+        facts: dict[str, Any] = {"label": sample.label, "source": storable(sample.source)}
+        if sample.votes:
+            facts["votes"] = sample.votes
+        offset = tar.add(key, "pgm" if self.pixels.grey else "ppm", header + pixels) + len(header)
+        tar.add(key, "cls", str(self.classes.index(sample.label)).encode())
+        tar.add(key, "json", json.dumps(facts).encode())
+        group = sample.group and storable(sample.group)
+        return facts | {"key": key, "group": group, "offset": offset, "checksum": zlib.crc32(pixels)}
 
 
 @lru_cache(1024)
@@ -143,14 +139,25 @@ def _header(suffix: str, size: int) -> tuple[bytes, int]:
     return header, int(header[_CHECKSUM], 8) - sum(_key(0).encode())
 
 
-def _append(tar: io.BytesIO, key: str, suffix: str, content: bytes) -> int:
-    """Adds a member with no time or owner, so that packs repeat; returns its content's offset."""
-    # Making each header with tarfile would take a tenth of the time of packing.
-    template, checksum = _header(suffix, len(content))
-    header = bytearray(key.encode() + template[len(key) :])
-    header[_CHECKSUM] = b"%06o" % (checksum + sum(key.encode()))
-    tar.write(header)
-    offset = tar.tell()
-    tar.write(content)
-    tar.write(bytes(-len(content) % tarfile.BLOCKSIZE))
-    return offset
+class _Tar:
+    """A tar that is hashed as it is written. Its members have no time or owner, so that packs repeat."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.file, self.size, self.digest = file, 0, hashlib.sha256()
+
+    def add(self, key: str, suffix: str, content: bytes) -> int:
+        """Returns the offset of the content."""
+        # Making each header with tarfile would take a tenth of the time of packing.
+        template, checksum = _header(suffix, len(content))
+        header = bytearray(key.encode() + template[len(key) :])
+        header[_CHECKSUM] = b"%06o" % (checksum + sum(key.encode()))
+        offset = self.size + len(header)
+        self._write(b"".join((header, content, bytes(-len(content) % tarfile.BLOCKSIZE))))
+        return offset
+
+    def finish(self) -> None:
+        self._write(bytes(2 * tarfile.BLOCKSIZE))
+
+    def _write(self, content: bytes) -> None:
+        self.size += self.file.write(content)
+        self.digest.update(content)

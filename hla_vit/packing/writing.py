@@ -67,8 +67,6 @@ class Job:
             moved = decoded["stored"] & (final != splits)
             stays = decoded["stored"] & ~moved
             stale = [(name, [p for p in held if stays[p]]) for name, held in first_pass if moved[held].any()]
-            for name, _ in stale:
-                (writer.folder / name).unlink()
             for shard in self._write(parallel_map, writer, stale + self._new_shards(final, usable & ~stays)):
                 usable[list(shard.skipped)] = False
         index = pa.concat_tables(self._rows.values()).sort_by("key").combine_chunks()
