@@ -70,12 +70,12 @@ def _overlap(first: Box, second: Box, of_union: bool = False) -> float:
     return width * height / max(1e-9, sum(areas) - width * height if of_union else min(areas))
 
 
-def detector_file(given: str | None) -> Path:
+def detector_file(given: str | None, to_do_without: str = "pass --cropped") -> Path:
     if given:
         if not (path := Path(given).expanduser()).is_file():
             raise UserError(f"--detector {given} is not a file. Give the path of {FILE}.")
         return path
-    remedy = "Give a copy of it with --detector FILE, or pass --cropped if each image is one cropped face."
+    remedy = f"Give a copy of it with --detector FILE, or {to_do_without} if each image is one cropped face."
     if sha256_of(path := hub.fetch(REPOSITORY, FILE, remedy)) != SHA256:
         raise UserError(f"{path} is not the expected version of the face detector. {remedy}")
     return path

@@ -194,7 +194,7 @@ def _copies(index: pa.Table) -> dict[str, dict[str, int]]:
 def _detector(options: PackOptions) -> Path | None:
     """Only --detect may download it; to measure a framing, a copy that is already here will do."""
     wanted = options.detect or options.detector or hub.cached(faces.REPOSITORY, faces.FILE)
-    return faces.detector_file(options.detector) if wanted else None
+    return faces.detector_file(options.detector, "leave out --detect") if wanted else None
 
 
 def _framing(packed: Pack, detector: Path | None) -> faces.Framing | None:
