@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -86,6 +87,12 @@ def model_file(name: str, filename: str) -> Path:
     if is_hub_id(name):
         return fetch(name, filename, "If you meant a local run, check its path.")
     root = Path(name).expanduser()
+    has_checkpoint = (root / "config.yaml").is_file() and any(
+        (root / "checkpoints").glob("step-*.safetensors")
+    )
+    if has_checkpoint and not (root / "result.json").exists():
+        # By name, since training builds on this module.
+        return import_module("hla_vit.training.so_far").model_so_far(root) / filename
     for folder in (root / "model", root):
         if (folder / CONFIG_FILE).is_file():
             return folder / filename
@@ -101,7 +108,7 @@ def _run_without_model(run: Path) -> UserError:
     command = shlex.join(["hla-vit", "train", "--config", str(run / "config.yaml"), "--out"])
     again = f"`{command} {shlex.quote(str(run))}`"
     if not (run / "result.json").exists():
-        return UserError(f"The run {run} has not finished. Finish it with {again}.")
+        return UserError(f"The run {run} has not finished, and has saved nothing yet. Wait, or run {again}.")
     if any((run / "checkpoints").glob("*.safetensors")):
         return UserError(f"The run {run} has lost its model. Write it again from a checkpoint with {again}.")
     return UserError(

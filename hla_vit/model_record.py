@@ -31,6 +31,7 @@ _KEYS = _FORMAT_1_KEYS | {
     "origin": dict,
     "plugins": list,
     "metrics": dict,
+    "unfinished": str | None,
     "trained_on_sha256": str,
     "record_sha256": str,
 }

@@ -72,7 +72,13 @@ def learner_and_batches(data, count, **changes):
     learner = Learner(plan, Runtime(config.train), network, None)
     runtime, widths = learner.runtime, learner.objective.draw_widths
     loader = TrainingLoader(
-        plan.images, plan.order, widths, runtime.device, rank=runtime.rank, world_size=runtime.world_size
+        plan.images,
+        plan.order,
+        widths,
+        runtime.device,
+        rank=runtime.rank,
+        world_size=runtime.world_size,
+        affect=config.model.has_affect,
     )
     return learner, list(loader.batches(range(count)))
 

@@ -79,7 +79,7 @@ def test_no_line_of_a_file_is_ignored(tmp_path, text, message):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("--data A --data B", "--data is given twice"),
+        ("--seed 1 --seed 2", "--seed is given twice"),
         ("--data=", "data is empty"),
         ("--model.vit --seed 1", "--model.vit needs a value"),
         ("--preset small --train.lr_decay 0.9", "--train.lr_decay does not apply"),

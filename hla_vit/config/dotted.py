@@ -149,15 +149,19 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
 
 def is_same_origin(stored: str | None, given: str | None) -> bool:
     """A relative path that no longer exists is still the path that a run stored in full."""
-    if stored is None or given is None:
+    if not isinstance(stored, str) or not isinstance(given, str):
         return False
     return stored in (given, os.path.abspath(os.path.expanduser(given)))
 
 
 def portable(config: Config) -> Config:
     """With paths that mean the same from any folder."""
+
+    def absolute(name: Any) -> Any:
+        if isinstance(name, list):
+            return list(map(absolute, name))
+        is_local = name and name != "none" and os.path.exists(os.path.expanduser(name))
+        return os.path.abspath(os.path.expanduser(name)) if is_local else name
+
     flat = flatten(config)
-    for name in PATHS:
-        if flat[name] and flat[name] != "none" and os.path.exists(path := os.path.expanduser(flat[name])):
-            flat[name] = os.path.abspath(path)
-    return assemble(flat)
+    return assemble(flat | {name: absolute(flat[name]) for name in PATHS})

@@ -50,9 +50,10 @@ def parse(arguments: Sequence[str]) -> Config:
     return config
 
 
-def _split(arguments: Sequence[str]) -> tuple[list[Path], dict[str, Typed]]:
+def _split(arguments: Sequence[str]) -> tuple[list[Path], dict[str, Any]]:
     files: list[Path] = []
-    flags: dict[str, Typed] = {}
+    flags: dict[str, Any] = {}
+    packs: list[str] = []
     words = iter(arguments)
     for word in words:
         if word in ("-h", "--help"):
@@ -69,8 +70,12 @@ def _split(arguments: Sequence[str]) -> tuple[list[Path], dict[str, Typed]]:
                 raise UserError(f"{word} needs a value, and a switch takes true or false. {_HELP}")
         if name == "config":
             files.append(Path(value).expanduser())
+        elif name == "data":
+            packs.append(checked(name, Typed(value), str | None))
         elif flags.setdefault(name, Typed(value)) != value:
             raise UserError(f"--{name} is given twice, as {flags[name]} and as {value}. Keep one.")
+    if packs:
+        flags["data"] = packs if len(packs) > 1 else packs[0]
     return files, flags
 
 

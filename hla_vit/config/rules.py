@@ -1,5 +1,6 @@
 """What several settings must satisfy together."""
 
+import math
 import warnings
 from collections.abc import Collection
 
@@ -10,6 +11,7 @@ from hla_vit.errors import UserError
 def check(config: Config) -> None:
     _check_streams(config.model)
     _check_selection(config)
+    _check_data(config)
     model = config.model
     if config.train.sam and config.train.zero_stage:
         raise UserError(
@@ -39,10 +41,21 @@ def _check_streams(model: ModelConfig) -> None:
 
 
 def _check_selection(config: Config) -> None:
-    select, choices = (
-        config.eval.select,
-        ["auto", "accuracy", "mean_class_accuracy", *config.eval.metrics, "last"],
-    )
+    select, model, train = config.eval.select, config.model, config.train
+    of_classes = ["accuracy", "mean_class_accuracy", *config.eval.metrics]
+    choices = [
+        "auto",
+        *(of_classes if model.has_classes else []),
+        *(["ccc"] if model.has_affect else []),
+        "last",
+    ]
+    if not model.has_classes and (
+        train.teacher or config.eval.metrics or config.eval.best_on_test or train.loss == "focal"
+    ):
+        raise UserError(
+            "train.teacher, the focal loss, eval.metrics and eval.best_on_test are for classes, which this "
+            "network does not learn. Remove them, or use --model.predicts both."
+        )
     if select not in choices:
         raise UserError(
             f"eval.select is {select}, but must be one of {', '.join(choices)}. "
@@ -53,6 +66,22 @@ def _check_selection(config: Config) -> None:
             "train.patience follows the val score that picks the weights. Remove it, or else remove "
             "train.include_val and eval.select last."
         )
+
+
+def _check_data(config: Config) -> None:
+    train, packs = config.train, len(config.locations)
+    weights = train.pack_weights
+    if weights and (
+        packs < 2 or len(weights) != packs or not all(0 < weight < math.inf for weight in weights)
+    ):
+        raise UserError(
+            f"train.pack_weights is {list(weights)}, but needs a weight above 0 for each of several packs, "
+            f"and there are {packs}. Give each pack with its own --data, or remove the weights."
+        )
+    if train.fold >= (train.folds or 1):
+        raise UserError(f"train.fold is {train.fold}, but counts from 0 and must be below --train.folds.")
+    if train.folds and packs > 1:
+        raise UserError("train.folds divides one pack. Give one --data, or remove it.")
 
 
 def check_flags_apply(config: Config, flags: Collection[str]) -> None:
@@ -66,6 +95,7 @@ def check_flags_apply(config: Config, flags: Collection[str]) -> None:
             "no IR50 file is loaded",
         ),
         ("train.teacher_weight train.teacher_temperature", train.teacher, "there is no --train.teacher"),
+        ("train.affect_weight", model.predicts == "both", "model.predicts is not both"),
         ("plugins", False, "it is only a record. Code is loaded by --plugin"),
         ("train.lr_decay", train.schedule == "exponential", f"train.schedule is {train.schedule}"),
     ):

@@ -24,6 +24,7 @@ FROM_0_TO_1 = Range("from 0 to 1", lambda value: 0 <= value <= 1)
 BELOW_1 = Range("from 0 to below 1", lambda value: 0 <= value < 1)
 UP_TO_1 = Range("above 0 and at most 1", lambda value: 0 < value <= 1)
 ODD = Range("above 0 and odd", lambda value: value > 0 and value % 2 == 1)
+FOLDS = Range("2 or more", lambda value: value >= 2)
 SEED = Range("from 0 to 4294967295", lambda value: 0 <= value < 2**32)
 IMAGE_SIZE = Range("a multiple of 16, from 16 to 512", lambda value: value % 16 == 0 and 0 < value <= 512)
 OPERATIONAL = (
@@ -90,6 +91,8 @@ class ModelConfig(Section):
     """λ₁, the weight of the local stream's loss. λ₂ is 1 − λ₁."""
     fusion_local: Annotated[float | None, FROM_0_TO_1] = None
     """The weight of the local stream's logits in a prediction. null: λ₁."""
+    predicts: Literal["classes", "affect", "both"] = "classes"
+    """What the network learns: the expression's class, its valence and arousal (affect), or both."""
     flip_average: bool = False
     """Predict from the mean logits of each image and its mirror image, at twice the cost."""
 
@@ -97,6 +100,14 @@ class ModelConfig(Section):
     def from_scratch(self) -> bool:
         """Whether the backbone starts from random weights."""
         return not self.init and self.weights.lower() == "none"
+
+    @property
+    def has_classes(self) -> bool:
+        return self.predicts != "affect"
+
+    @property
+    def has_affect(self) -> bool:
+        return self.predicts != "classes"
 
     @property
     def active_streams(self) -> list[str]:
@@ -188,6 +199,8 @@ class TrainConfig(Section):
     loss: Annotated[str, Picks("loss")] = "cross_entropy"
     """cross_entropy, focal, or a plug-in's. Ours take --train.loss.class_weights: balanced, or a weight by
     name. focal takes --train.loss.gamma."""
+    affect_weight: Annotated[float, ABOVE_0] = 1.0
+    """The weight of the squared error in valence and arousal, beside the classes' loss."""
     teacher: str | None = None
     """A trained run, model folder or hub id to distil from."""
     teacher_weight: Annotated[float, FROM_0_TO_1] = 0.5
@@ -204,6 +217,12 @@ class TrainConfig(Section):
     """Draw each class equally often. auto: where the pack calls for it (AffectNet)."""
     subset: Annotated[float, UP_TO_1] = 1.0
     """The fraction of each class to train on; the same images for every seed."""
+    pack_weights: tuple[float, ...] = ()
+    """With several --data, each pack's share of the images drawn, such as [1, 1]. Empty: by their sizes."""
+    folds: Annotated[int | None, FOLDS] = None
+    """For cross-validation: divide all the pack's images into so many folds, by person where known."""
+    fold: Annotated[int, AT_LEAST_0] = 0
+    """The fold that is this run's test split, counted from 0. Its val comes from the other folds."""
     include_val: bool = False
     """Train on val too, for a final run. The last weights are kept."""
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
@@ -243,8 +262,8 @@ class EvalConfig(Section):
     every: Annotated[int | None, ABOVE_0] = None
     """Steps between validations. null: each epoch."""
     select: str = "auto"
-    """The val score that picks the weights: accuracy, mean_class_accuracy, one of eval.metrics, or last.
-    auto: mean class accuracy if balancing, else accuracy."""
+    """The val score that picks the weights: accuracy, mean_class_accuracy, ccc, one of eval.metrics, or last.
+    auto: ccc without classes, mean class accuracy if balancing, else accuracy."""
     metrics: Annotated[tuple[str, ...], Picks("metric")] = ()
     """Further scores by name, such as macro_f1 or a plug-in's. Higher must be better."""
     test: bool = True
@@ -257,8 +276,9 @@ class EvalConfig(Section):
 class Config:
     """A training run."""
 
-    data: Annotated[str | None, OPERATIONAL] = None
-    """A pack: a folder, or a URL such as s3://, https:// or hf://. Without it, drawn faces."""
+    data: Annotated[str | tuple[str, ...] | None, OPERATIONAL] = None
+    """A pack: a folder, or a URL such as s3://, https:// or hf://. Repeat it for several. Without it,
+    drawn faces."""
     out: Annotated[str | None, OPERATIONAL] = None
     """The run's folder. The same command again resumes it. Without it, runs/PRESET."""
     preset: Annotated[str, OPERATIONAL] = "paper"
@@ -271,6 +291,11 @@ class Config:
     augment: AugmentConfig = AugmentConfig()
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
+
+    @property
+    def locations(self) -> list[str]:
+        """Those of all its packs."""
+        return [self.data] if isinstance(self.data, str) else list(self.data or ())
 
     @property
     def run_folder(self) -> Path:

@@ -43,9 +43,13 @@ def _readings(value: Any) -> list[Any]:
             if isinstance(parsed, bool | int | float | list | dict) or value.lower() == "null":
                 readings.insert(0 if isinstance(value, Typed) else 1, parsed)
     if isinstance(readings[0], list):
-        readings.insert(1, tuple(readings[0]))
-    if isinstance(value, str):  # One name, or several with commas, where a list of names is wanted.
-        readings.append(tuple(word.strip() for word in value.split(",")))
+        readings.insert(
+            1, tuple(os.fspath(item) if isinstance(item, os.PathLike) else item for item in readings[0])
+        )
+    if isinstance(value, str):  # One item, or several with commas, where a list is wanted.
+        readings.append(words := tuple(word.strip() for word in value.split(",")))
+        with suppress(ValueError):
+            readings.append(tuple(map(float, words)))
     return readings
 
 

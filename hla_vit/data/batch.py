@@ -12,7 +12,7 @@ class Batch(NamedTuple):
     images: Tensor
     """As read, bytes as (image, row, column, channel). Parts see RGB in [0, 1], channels first."""
     targets: dict[str, Tensor]
-    """By name. `classes` holds each class's share of an image, and sums to 1."""
+    """By name. `classes` holds each class's share of an image, and `affect` its valence and arousal."""
     known: dict[str, Tensor]
     """For each target, 1 where an image has it and 0 where it is missing."""
     draws: Tensor

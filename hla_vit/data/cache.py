@@ -12,8 +12,10 @@ from typing import Any
 
 import psutil
 
+from hla_vit.config import Config
 from hla_vit.data import remote
 from hla_vit.data.index import INDEX_FILE, MANIFEST_FILE, Pack, check_manifest, fingerprint_of, read_manifest
+from hla_vit.data.views import Fold, Joined
 from hla_vit.errors import UserError
 from hla_vit.files import replacing, sha256_of, taking_turns, write_json, write_text
 from hla_vit.text import split_url, without_secrets
@@ -50,6 +52,21 @@ def is_on_network(path: Path) -> bool:
     ]
     innermost = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
     return innermost is not None and innermost.fstype.startswith(NETWORK_FILE_SYSTEMS)
+
+
+def open_data(config: Config, default: Path | None = None) -> Pack:
+    """The data as a run sees them. `default` is the pack of a config that names none."""
+    locations = config.locations or [str(default)]
+    packs = list(map(open_pack, locations))
+    if config.train.folds:
+        return Fold(packs[0], config.train.fold, config.train.folds)
+    if len(packs) == 1:
+        return packs[0]
+    names = [without_secrets(name) if "://" in name else os.path.abspath(name) for name in locations]
+    names = [name.rstrip("/").rpartition("/")[2] for name in names]
+    if len(set(names)) < len(names):
+        names = [f"{number}-{name}" for number, name in enumerate(names, 1)]
+    return Joined(packs, names)
 
 
 def open_pack(location: str) -> Pack:

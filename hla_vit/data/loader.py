@@ -57,6 +57,7 @@ class TrainingLoader:
     label_smoothing: float = 0.0
     rank: int = 0
     world_size: int = 1
+    affect: bool = False
 
     def read(self, step: int) -> Batch:
         pairs = whole_pairs(self.rank, self.order.batch_size // self.world_size)
@@ -68,10 +69,17 @@ class TrainingLoader:
         else:
             targets = (self.split.labels[rows, None] == np.arange(classes)).astype(np.float32)
         targets = targets * (1 - self.label_smoothing) + self.label_smoothing / classes
+        named, known = {"classes": targets}, {"classes": np.ones(len(rows), np.float32)}
+        if self.affect and self.split.affect is not None:
+            values = self.split.affect[rows]
+            named["affect"], known["affect"] = (
+                np.nan_to_num(values),
+                np.isfinite(values).all(1).astype(np.float32),
+            )
         return Batch(
             read_pixels(self.split, rows, self.device),
-            {"classes": self._tensor(targets)},
-            {"classes": self._tensor(np.ones(len(rows), np.float32))},
+            {name: self._tensor(values) for name, values in named.items()},
+            {name: self._tensor(values) for name, values in known.items()},
             self._tensor(self.order.draws(step, self.draw_widths)[positions]),
         )
 

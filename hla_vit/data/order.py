@@ -1,7 +1,7 @@
 """The images and random draws of a step, as a pure function of the seed and the step."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -41,15 +41,22 @@ class SampleOrder:
         self._cached: tuple[int, np.ndarray] = (-1, np.empty(0))
         self._generator = _random(0)  # Seeding one again is ten times as fast as making one.
 
+    def turns(self, start: int, count: int) -> np.ndarray:
+        """A stretch of an endless sequence, in which each image, or else each class, comes equally often."""
+        places = np.arange(start, start + count)
+        if not self.balance:
+            return _random(self.seed, _CLASS_CYCLE).permutation(self.chosen)[places % self.images]
+        # Each class goes on through its own cycle, so a large one is covered over several epochs.
+        turns, labels = np.divmod(places, len(self._cycles))
+        sizes = np.array([len(cycle) for cycle in self._cycles])
+        return np.concatenate(self._cycles)[(np.cumsum(sizes) - sizes)[labels] + turns % sizes[labels]]
+
+    def rows_of_epoch(self, epoch: int, slots: int) -> np.ndarray:
+        return self.turns(epoch * slots, slots) if self.balance else np.concatenate(self._cycles)
+
     def _epoch(self, epoch: int) -> np.ndarray:
         slots = self.steps_per_epoch * self.batch_size
-        if self.balance:
-            # Each class goes on through its own cycle, so a large one is covered over several epochs.
-            turns, labels = np.divmod(np.arange(epoch * slots, (epoch + 1) * slots), len(self._cycles))
-            sizes = np.array([len(cycle) for cycle in self._cycles])
-            rows = np.concatenate(self._cycles)[(np.cumsum(sizes) - sizes)[labels] + turns % sizes[labels]]
-        else:
-            rows = np.concatenate(self._cycles)
+        rows = self.rows_of_epoch(epoch, slots)
         # The last batch is filled from the epoch's start: shapes stay static and no image is dropped.
         return np.resize(_random(self.seed, _SHUFFLE, epoch).permutation(rows), slots)
 
@@ -79,3 +86,21 @@ class SampleOrder:
     def _sequence(self, width: int, *key: int) -> np.ndarray:
         self._generator.seed([self.seed, _DRAWS, *key])
         return self._generator.randint(0, 1 << 24, (width, self.batch_size), np.int32)
+
+
+class MixedOrder(SampleOrder):
+    """Over several packs' rows in turn. Each pack has its share of an epoch, and its own balancing."""
+
+    def __init__(self, orders: Sequence[SampleOrder], sizes: Sequence[int], weights: Sequence[float]) -> None:
+        self.orders, self._starts = orders, np.cumsum(sizes) - sizes
+        chosen = np.concatenate(
+            [start + order.chosen for start, order in zip(self._starts, orders, strict=True)]
+        )
+        super().__init__(np.zeros(len(chosen), int), orders[0].batch_size, orders[0].seed, False)
+        self.chosen, self.balance = chosen, any(order.balance for order in orders)
+        shares = np.array(weights or [order.images for order in orders])
+        self._counts = np.maximum(1, np.round(self.images * shares / shares.sum())).astype(int)
+
+    def rows_of_epoch(self, epoch: int, slots: int) -> np.ndarray:
+        parts = zip(self._starts, self.orders, self._counts, strict=True)
+        return np.concatenate([start + order.turns(epoch * count, count) for start, order, count in parts])

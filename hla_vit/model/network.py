@@ -26,6 +26,8 @@ class Output(NamedTuple):
 
     features: Tensor
     logits: Tensor
+    affect: Tensor | None = None
+    """Valence and arousal from -1 to 1, if the network learns them."""
 
 
 class HlaVit(nn.Module):
@@ -48,6 +50,15 @@ class HlaVit(nn.Module):
                 "stream", name, own, num_classes=num_classes, config=config, **supplied
             )
             self.add_module(f"{name}_stream", self.streams[name])  # A bare `global` would break torch.export.
+        self.affect_heads = nn.ModuleDict()
+        if config.has_affect:
+            with torch.no_grad():
+                example = self.eval()._streams_on(
+                    torch.zeros(2, supplied["channels"], *[supplied["size"]] * 2)
+                )
+            self.train()
+            for name, (features, _) in example.items():
+                self.affect_heads[f"{name}_stream"] = nn.Linear(features.shape[1], 2)
         fusion_weights = list(config.stream_weights(fusing=True).values())
         for name, values in {
             "mean": torch.tensor(self.backbone.mean)[:, None, None],
@@ -66,25 +77,48 @@ class HlaVit(nn.Module):
         return _call(self.backbone, normalised, draws, "backbone")
 
     def classify(self, feature_map: Tensor, draws: Draws | None = None) -> dict[str, Output]:
+        outputs, dtype = {}, self.mean.dtype
+        for name, (features, logits) in self._streams_on(feature_map, draws).items():
+            affect = (
+                self.affect_heads[f"{name}_stream"](features).to(dtype).tanh() if self.affect_heads else None
+            )
+            outputs[name] = Output(features.to(dtype), logits.to(dtype), affect)
+        return outputs
+
+    def _streams_on(self, feature_map: Tensor, draws: Draws | None = None) -> dict[str, tuple[Tensor, ...]]:
         outputs = {}
         for name, stream in self.streams.items():
             output = _call(stream, feature_map, draws, f"stream {name}")
-            if not isinstance(output, tuple) or output[-1].shape[1:] != (self.num_classes,):
+            if (
+                not isinstance(output, tuple)
+                or len(output) != 2
+                or output[1].shape[1:] != (self.num_classes,)
+            ):
                 raise UserError(
                     f"The stream '{name}' must return features and logits, the logits with a column for "
                     f"each of the {self.num_classes} classes. Correct its forward method."
                 )
-            outputs[name] = Output(*(tensor.to(self.mean.dtype) for tensor in output))
+            outputs[name] = output
         return outputs
 
     def forward(self, images: Tensor, draws: Draws | None = None) -> dict[str, Output]:
         return self.classify(self.feature_map(images, draws), draws)
 
-    def predict(self, images: Tensor) -> Tensor:
-        """Logits as (stream, image, class), averaged with the mirror image's if the config says so."""
+    def outputs(self, images: Tensor) -> dict[str, Output]:
+        """For predictions: averaged with the mirror image's, if the config says so."""
         if not self.config.flip_average:
-            return stack_logits(self(images))
-        return stack_logits(self(torch.cat([images, images.flip(3)]))).unflatten(1, (2, -1)).mean(1)
+            return self(images)
+
+        def mean(tensor: Any) -> Any:
+            return None if tensor is None else tensor.unflatten(0, (2, -1)).mean(0)
+
+        return {
+            name: Output(*map(mean, both)) for name, both in self(torch.cat([images, images.flip(3)])).items()
+        }
+
+    def predict(self, images: Tensor) -> Tensor:
+        """Logits as (stream, image, class)."""
+        return stack_logits(self.outputs(images))
 
     def fuse(self, logits: Tensor) -> Tensor:
         return (self.fusion_weights.to(logits.device)[:, None, None] * logits).sum(0)

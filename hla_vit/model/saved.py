@@ -54,6 +54,8 @@ class TrainedModel:
     """The name and hash of each plug-in that had a part in its training."""
     metrics: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The further metrics that its run chose, with their arguments."""
+    unfinished: str | None = None
+    """Says so, if these are a stopped or running run's best weights so far."""
 
 
 def write_tensors(path: Path, tensors: Weights, metadata: dict[str, str] | None = None) -> None:
@@ -91,6 +93,7 @@ def save_model(folder: Path, model: TrainedModel) -> None:
         "origin": model.origin,
         "plugins": list(model.plugins),
         "metrics": model.metrics,
+        "unfinished": model.unfinished,
         "weights_sha256": sha256_of(folder / WEIGHTS_FILE),
         "trained_on_sha256": sha256_of(folder / TRAINED_ON_FILE),
     }
@@ -132,6 +135,8 @@ def load_trained_on(name: str, record: dict[str, Any]) -> TrainedOn:
 def load_model(name: str | Path) -> TrainedModel:
     """From a run, a model folder or a hub id; in eval mode, on the CPU."""
     name = str(name)
+    if not hub.is_hub_id(name):  # Once, since a running run may save again meanwhile.
+        name = str(hub.model_folder(name).absolute())
     record = hub.model_record(name)
     weights_file = _checked_file(name, WEIGHTS_FILE, record["weights_sha256"])
     if unknown := record["model"].keys() - {each.name for each in dataclasses.fields(ModelConfig)}:
@@ -162,6 +167,7 @@ def load_model(name: str | Path) -> TrainedModel:
         record.get("origin", {}),
         plugins,
         record.get("metrics", {}),
+        record.get("unfinished"),
     )
 
 
@@ -169,6 +175,9 @@ def continue_from(config: ModelConfig, classes: list[str], earlier: TrainedModel
     """All of a trained model for new classes. The heads keep the rows of classes of the same name."""
     network = HlaVit(config, len(classes), earlier.network.layout)
     fresh, weights = network.state_dict(), earlier.network.state_dict()
+    if config.has_affect != earlier.network.config.has_affect:  # Those heads start anew, or are dropped.
+        weights = {key: tensor for key, tensor in weights.items() if not key.startswith("affect_heads.")}
+        weights |= {key: tensor for key, tensor in fresh.items() if key.startswith("affect_heads.")}
     same = [name for name in classes if name in earlier.classes]
     new_rows, old_rows = ([names.index(name) for name in same] for names in (classes, earlier.classes))
     for key in weights:

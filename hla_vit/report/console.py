@@ -63,10 +63,18 @@ def show_pack(pack: Pack) -> None:
 
 
 def headline(name: str, scores: dict[str, Any]) -> str:
-    return (
-        f"{name}: accuracy {with_interval(scores)} on {scores['count']:,} images, "
-        f"mean class accuracy {percent(scores['mean_class_accuracy'])}"
-    )
+    parts = []
+    if "accuracy" in scores:
+        parts.append(f"accuracy {with_interval(scores)} on {scores['count']:,} images")
+        parts.append(f"mean class accuracy {percent(scores['mean_class_accuracy'])}")
+    if (affect := scores.get("affect")) and affect["count"]:
+        parts += [
+            f"{axis} CCC {affect[axis]['ccc']:.3f} and RMSE {affect[axis]['rmse']:.3f}"
+            for axis in ("valence", "arousal")
+        ]
+    lines = [f"{name}: {', '.join(parts)}"]
+    lines += [f"  {headline(pack, own)}" for pack, own in scores.get("by_pack", {}).items()]
+    return "\n".join(lines)
 
 
 def _number(value: float | None) -> str:
@@ -97,6 +105,8 @@ def _step_line(record: dict[str, Any]) -> str:
         parts.append(f"{record['skipped_steps']} steps skipped")
     if "val_accuracy" in record:
         parts.append(f"val {percent(record['val_accuracy'])}")
+    if "val_ccc" in record:
+        parts.append(f"val CCC {record['val_ccc']:.3f}")
     return "  ".join(parts)
 
 
@@ -146,7 +156,7 @@ def show_training(events: Iterable[Event]) -> None:
                     bar.update(task, completed=step)
                 case Logged(record):
                     bar.update(task, completed=record["step"], description=_progress_text(record))
-                    if bar.disable or "val_accuracy" in record:
+                    if bar.disable or "validation_s" in record:
                         say(f"step {record['step']:>{len(str(total))}}/{total}  {_step_line(record)}")
                 case Stopped(step):
                     say(f"Stopped and saved at step {step:,}. The same command resumes.")

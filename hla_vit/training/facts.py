@@ -15,6 +15,7 @@ def description(learner: Learner, plan: Plan, fallbacks: list[str]) -> dict[str,
     return {
         "preset": config.preset,
         "parameters": sum(parameter.numel() for parameter in learner.network.parameters()),
+        "flop_per_image": learner.objective.flop / 3,
         "training_images": plan.order.images,
         "balanced": plan.order.balance,
         "device": hardware.describe(runtime.device),

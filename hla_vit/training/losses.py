@@ -91,3 +91,15 @@ class Distillation(nn.Module):
             divergence = F.kl_div(student, teacher, reduction="none", log_target=True).sum(-1)
             terms[name] = self.temperature**2 * divergence
         return terms
+
+
+class AffectError(nn.Module):
+    """Squared error in valence and arousal. Unlike CCC, it is the same however the ranks divide a batch."""
+
+    def forward(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
+        target, known = batch.targets["affect"], batch.known["affect"]
+        return {
+            name: (output.affect - target).square().sum(-1) * known
+            for name, output in outputs.items()
+            if output.affect is not None
+        }

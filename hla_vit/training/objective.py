@@ -15,7 +15,7 @@ from hla_vit.data.augment import Augmenter
 from hla_vit.data.batch import Batch, split_draws
 from hla_vit.errors import UserError
 from hla_vit.model.network import HlaVit, Output
-from hla_vit.training.losses import Distillation
+from hla_vit.training.losses import AffectError, Distillation
 
 
 @torch.no_grad()
@@ -49,15 +49,20 @@ class Objective(nn.Module):
         self.flop = 3 * forward_flop
         self.augmenter = Augmenter(config.augment, config.model.image_size, classes)
         widths = {name: output.features.shape[1] for name, output in outputs.items()}
-        self.loss = registry.build(
-            "loss",
-            train.loss,
-            train.arguments_of("loss"),
-            classes=classes,
-            class_counts=class_counts,
-            widths=widths,
+        supplied = {"classes": classes, "class_counts": class_counts, "widths": widths}
+        if config.model.has_classes or registry.plugin_of("loss", train.loss):
+            self.loss = registry.build("loss", train.loss, train.arguments_of("loss"), **supplied)
+        else:
+            self.loss = AffectError()
+        # Further losses, each with a term for each stream, and their weights.
+        self.further, further_weights = (
+            nn.ModuleDict(),
+            {"teacher": train.teacher_weight, "affect": train.affect_weight},
         )
-        self.distillation = Distillation(train.teacher_temperature) if train.teacher else None
+        if train.teacher:
+            self.further["teacher"] = Distillation(train.teacher_temperature)
+        if config.model.predicts == "both":
+            self.further["affect"] = AffectError()
         parts = dict(self.augmenter.steps.items()) | network.parts() | {"loss": self.loss}
         self.draw_widths: dict[str, int] = {name: getattr(part, "draws", 0) for name, part in parts.items()}
 
@@ -65,8 +70,10 @@ class Objective(nn.Module):
         teacher_weight = train.teacher_weight if train.teacher else 0
         self.loss_terms = self._term_names(train.loss, outputs)
         weights = {name: stream_weights.get(name, 1) * (1 - teacher_weight) for name in self.loss_terms}
-        if train.teacher:
-            weights |= {f"{name}_teacher": weight * teacher_weight for name, weight in stream_weights.items()}
+        for kind in self.further:
+            weights |= {
+                f"{name}_{kind}": weight * further_weights[kind] for name, weight in stream_weights.items()
+            }
         self.terms = list(weights)
         self.register_buffer("term_weights", torch.tensor(list(weights.values())).float(), persistent=False)
 
@@ -75,8 +82,8 @@ class Objective(nn.Module):
         size, classes = self.network.config.image_size, self.network.num_classes
         batch = Batch(
             torch.zeros(2, 3, size, size),
-            {"classes": torch.eye(classes)[:2]},
-            {"classes": torch.ones(2)},
+            {"classes": torch.eye(classes)[[0, -1]], "affect": torch.zeros(2, 2)},
+            {"classes": torch.ones(2), "affect": torch.ones(2)},
             torch.zeros(2, self.draw_widths["loss"]),
         )
         terms = copy.deepcopy(self.loss)(outputs, batch)  # A copy, since a loss may keep statistics.
@@ -97,12 +104,12 @@ class Objective(nn.Module):
             outputs = self.network.classify(cut(feature_map) if cut else feature_map, draws)
         named = self.loss(outputs, batch._replace(draws=draws["loss"]))
         terms = [named[name] for name in self.loss_terms]
-        if self.distillation:
-            terms += self.distillation(outputs, batch).values()
+        for loss in self.further.values():
+            terms += loss(outputs, batch).values()
         means = torch.stack([term.mean() for term in terms])
-        loss = (self.term_weights * means).sum()
+        total = (self.term_weights * means).sum()
         # An infinite loss can have finite gradients. This spoils them, so all ranks skip the step.
-        return torch.cat([(loss * torch.where(loss.isfinite(), 1.0, torch.nan))[None], means.detach()])
+        return torch.cat([(total * torch.where(total.isfinite(), 1.0, torch.nan))[None], means.detach()])
 
     def learning(self) -> dict[str, Any]:
         """The parameters that are trained, by the names that a checkpoint gives them."""

@@ -8,8 +8,9 @@ import torch
 
 from hla_vit import hub
 from hla_vit.config import Config
-from hla_vit.data.index import Pack
-from hla_vit.data.order import SampleOrder
+from hla_vit.data.index import Pack, Split
+from hla_vit.data.order import MixedOrder, SampleOrder
+from hla_vit.data.views import JoinedSplit
 from hla_vit.errors import UserError
 from hla_vit.files import sha256_of
 from hla_vit.model.network import HlaVit, build_pretrained
@@ -34,8 +35,24 @@ class Plan:
         if config.eval.best_on_test and not (config.eval.test and pack.count("test")):
             raise UserError("eval.best_on_test needs eval.test and a pack with a test split. Turn it off.")
         self.images = pack.split("train", "val") if train.include_val else pack.split("train")
-        balance = pack.manifest["balance"] if train.balance == "auto" else train.balance
-        self.order = SampleOrder(self.images.labels, train.batch_size, config.seed, balance, train.subset)
+        if config.model.has_affect and not self._has_affect(pack):
+            raise UserError(
+                f"model.predicts is {config.model.predicts}, but the data's train or val split has no "
+                "valence and arousal. Pack a source that has them, or use --model.predicts classes."
+            )
+        if config.model.has_classes and any(
+            len(each.classes) < 2 for each in getattr(pack, "members", [pack])
+        ):
+            raise UserError(
+                "A pack here has no classes, only valence and arousal. Use --model.predicts affect."
+            )
+        if isinstance(self.images, JoinedSplit):
+            parts = [member.split(*self.images.names) for member in self.images.pack.members]
+            self.order: SampleOrder = MixedOrder(
+                list(map(self._order_of, parts)), list(map(len, parts)), train.pack_weights
+            )
+        else:
+            self.order = self._order_of(self.images)
         if train.batch_size > max(self.order.images, _ALWAYS_ALLOWED_BATCH):
             raise UserError(
                 f"train.batch_size is {train.batch_size:,}, but there are only {self.order.images:,} "
@@ -44,8 +61,19 @@ class Plan:
         self.total_steps = train.max_steps or train.epochs * self.order.steps_per_epoch
         self.validate_every = config.eval.every or self.order.steps_per_epoch
         self.select: str = "last" if train.include_val else config.eval.select
-        if self.select == "auto":
-            self.select = "mean_class_accuracy" if balance else "accuracy"
+        if self.select == "auto" and not config.model.has_classes:
+            self.select = "ccc"
+        elif self.select == "auto":
+            self.select = "mean_class_accuracy" if self.order.balance else "accuracy"
+
+    def _has_affect(self, pack: Pack) -> bool:
+        values = self.images.affect, pack.split("val").affect
+        return all(each is not None and np.isfinite(each).all(1).any() for each in values)
+
+    def _order_of(self, images: Split) -> SampleOrder:
+        train = self.config.train
+        balance = images.pack.manifest["balance"] if train.balance == "auto" else train.balance
+        return SampleOrder(images.labels, train.batch_size, self.config.seed, balance, train.subset)
 
     def model(self, network: HlaVit) -> TrainedModel:
         pack, (earlier, origin) = self.images.pack, self._origin
@@ -67,11 +95,9 @@ class Plan:
 
     @property
     def class_counts(self) -> list[float]:
-        """How often training shows each class, on the scale of an epoch."""
-        counts = np.bincount(self.images.labels[self.order.chosen], minlength=len(self.images.pack.classes))
-        if self.order.balance:
-            counts = (counts > 0) * counts[counts > 0].mean()
-        return counts.tolist()
+        """How often the first epoch shows each class."""
+        labels = self.images.labels[self.order.rows_of_epoch(0, self.order.images)]
+        return np.bincount(labels, minlength=len(self.images.pack.classes)).tolist()
 
     def remember_origin(self) -> None:
         """Keeps what the first weights were, since they may be out of reach when the run resumes."""
@@ -112,7 +138,9 @@ def first_network(config: Config, classes: list[str]) -> tuple[HlaVit, list[str]
         earlier = load_model(config.model.init)
         new = ", ".join(name for name in classes if name not in earlier.classes) or "none"
         note = f"Fine-tuning {config.model.init}. Classes that start from random rows: {new}."
-        return continue_from(config.model, classes, earlier), [note]
+        if config.model.has_affect and not earlier.network.config.has_affect:
+            note += " So do valence and arousal."
+        return continue_from(config.model, classes, earlier), [*filter(None, [earlier.unfinished]), note]
     network = build_pretrained(config.model, len(classes))
     if config.model.from_scratch:
         return network, ["The backbone starts from random weights (model.weights is none)."]

@@ -9,6 +9,7 @@ from typing import Any
 from hla_vit import __version__, hub
 from hla_vit.config import Config, recipe
 from hla_vit.data.index import Pack
+from hla_vit.data.views import Fold
 from hla_vit.evaluation.scoring import Scored
 from hla_vit.files import read_json_lines, write_json, write_text
 from hla_vit.model.saved import CARD_HEADER, TrainedModel, check_model_folder, save_model, shareable
@@ -74,10 +75,12 @@ def write(
     if config.train.zero_stage:
         libraries.append("deepspeed")
     result = {name: split.scores() for name, split in scored.items()} | facts
+    whole = pack.whole if isinstance(pack, Fold) else pack
     result["data"] = {
-        "fingerprint": pack.fingerprint,
+        "fingerprint": whole.fingerprint,
+        "fold": [config.train.fold, config.train.folds] if config.train.folds else None,
         "synthetic": not config.data,
-        "official_counts": against_official(pack.manifest),
+        "official_counts": against_official(pack.manifest) if whole is pack else None,
     } | {name: pack.manifest[name] for name in ("dataset", "label_rule", "counts")}
     result["deviations_from_paper"] = deviations_from_paper(config, pack, model, facts["precision"])
     result["versions"] = {"hla-vit": __version__, "python": platform.python_version()} | {

@@ -11,6 +11,9 @@ from typing import Any
 
 from hla_vit import hub, registry
 from hla_vit.config import Config, differences, flatten, portable, recipe, to_yaml
+from hla_vit.config.dotted import FIELDS, as_stored, assemble, is_argument
+from hla_vit.data.cache import open_data
+from hla_vit.data.index import Pack
 from hla_vit.errors import UserError, some
 from hla_vit.files import (
     read_json,
@@ -24,6 +27,7 @@ from hla_vit.files import (
 )
 from hla_vit.outputs import check_apart, check_folder, check_ours
 from hla_vit.text import without_secrets
+from hla_vit.training import lengthening
 from hla_vit.yaml_files import read_yaml
 
 LOCK_PATIENCE_S = 5
@@ -40,7 +44,8 @@ _OF_RESULTS = (
 
 def shared_form(config: Config) -> Config:
     """For use from any folder, and for sharing: without a URL's secrets."""
-    return portable(dataclasses.replace(config, data=config.data and without_secrets(config.data)))
+    public = tuple(map(without_secrets, config.locations))
+    return portable(dataclasses.replace(config, data=public if len(public) > 1 else next(iter(public), None)))
 
 
 def write_config(path: Path, config: Config, comment: str = "") -> None:
@@ -49,7 +54,7 @@ def write_config(path: Path, config: Config, comment: str = "") -> None:
 
 def inputs_of(config: Config) -> list[str | Path]:
     """What a run reads. Of a trained run, that is only its model."""
-    inputs: list[str | Path] = [config.data] if config.data else []
+    inputs: list[str | Path] = [*config.locations]
     if not config.model.init and not config.model.from_scratch:
         inputs.append(config.model.weights)
     for name in filter(None, (config.model.init, config.train.teacher)):
@@ -76,13 +81,31 @@ class RunFolder:
             raise UserError(f"{self.config} is missing or damaged. Restore it, or choose another --out.")
         return settings
 
-    def data_location(self) -> str:
+    def stored_config(self) -> Config:
+        """As it was checked when the run began, so it needs no plug-in and no origin."""
+        settings = flatten(Config()) | as_stored(self.stored_settings()) | {"out": str(self.path)}
+        if unknown := [name for name in settings if name not in FIELDS and not is_argument(name)]:
+            raise UserError(f"{self.config} has the unknown setting {some(unknown)}. Restore it.")
+        return assemble(settings)
+
+    def fingerprint(self) -> str:
+        return read_json(self.data)["fingerprint"]
+
+    def _config_for_data(self) -> Config:
         try:
-            return self.stored_settings()["data"] or str(self.drawn_faces)
+            return self.stored_config()
         except UserError:
             raise UserError(
                 f"{self.path} has no run's config.yaml, so its pack is unknown. Give one with --data."
             ) from None
+
+    def data_location(self) -> str:
+        """Of its first pack."""
+        return [*self._config_for_data().locations, str(self.drawn_faces)][0]
+
+    def open_data(self) -> Pack:
+        """As the run saw them: its pack, its fold of a pack, or its packs joined."""
+        return open_data(self._config_for_data(), self.drawn_faces)
 
     def check_writable(self, config: Config) -> None:
         """Before anything is written, refuses a folder where the run would replace someone else's file."""
@@ -107,8 +130,8 @@ class RunFolder:
         with sole_writer(self.path / ".lock", self.path, LOCK_PATIENCE_S):
             yield
 
-    def check_continues(self, config: Config, fingerprint: str) -> str | None:
-        """Refuses a folder that holds another run. One that diverged is set aside, and a note says so."""
+    def check_continues(self, config: Config, pack: Pack) -> str | None:
+        """Refuses a folder that holds another run. Returns a note if a run is lengthened, or set aside."""
         has_begun = self.checkpoints.exists() or self.result.exists() or read_json_lines(self.metrics)
         if not has_begun and not self.config.exists():
             return None
@@ -118,16 +141,21 @@ class RunFolder:
             if now[name] != before[name] and _sha256_of_weights(name, now[name]) == sha256:
                 before[name] = now[name]
         changed = differences(before, now)
-        if record["fingerprint"] != fingerprint:
+        if record["fingerprint"] != pack.fingerprint:
             changed.insert(
                 0,
                 f"the data differ: {before['data']} had fingerprint {record['fingerprint']}, "
-                f"now {fingerprint}",
+                f"now {pack.fingerprint}",
             )
         if not changed or not has_begun:
             return None
         if record.get("diverged"):
             return f"The run that diverged here has moved to {self._set_aside()}. This one starts anew."
+        if all(text.startswith(lengthening.LENGTHS) for text in changed):
+            has_checkpoint = any(self.checkpoints.glob("*.safetensors"))
+            note = lengthening.check(self.stored_config(), config, pack, has_checkpoint, changed)
+            self.result.unlink(missing_ok=True)
+            return note
         self._check_plugins(before.get("plugins", []), config)
         raise UserError(
             f"{self.path} holds another run: {'; '.join(changed)}. "

@@ -15,3 +15,8 @@ def learning_rate(train: TrainConfig, step: int, total_steps: int, steps_per_epo
     if train.schedule == "cosine":
         return train.lr * (1 + math.cos(math.pi * (step - warmup) / (total_steps - warmup))) / 2
     return train.lr * train.lr_decay ** (step // steps_per_epoch)
+
+
+def depends_on_length(train: TrainConfig, *lengths: int) -> bool:
+    """Whether runs of these lengths would take any of their common steps at different learning rates."""
+    return train.schedule != "exponential" or len({int(train.warmup * steps) for steps in lengths}) > 1

@@ -12,6 +12,8 @@ from hla_vit.model.saved import load_model
 class Teacher:
     def __init__(self, name: str, classes: list[str], device: torch.device, precision: str) -> None:
         model = load_model(name)
+        if not model.network.config.has_classes:
+            raise UserError(f"The teacher {name} has learned no classes. Choose one that has.")
         if unknown := [label for label in classes if label not in model.classes]:
             raise UserError(
                 f"The teacher {name} does not know the class {some(unknown)}. Choose a teacher that was "

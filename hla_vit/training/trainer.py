@@ -12,7 +12,7 @@ from typing import Any
 
 from hla_vit.config import Config, flatten
 from hla_vit.data.batch import Batch
-from hla_vit.data.cache import open_pack
+from hla_vit.data.cache import open_data
 from hla_vit.data.index import Pack
 from hla_vit.data.loader import TrainingLoader
 from hla_vit.errors import Diverged
@@ -31,7 +31,7 @@ from hla_vit.training.run_folder import RunFolder, shared_form
 from hla_vit.training.runtime import Runtime
 from hla_vit.training.schedule import learning_rate
 from hla_vit.training.stopping import StopRequest
-from hla_vit.training.validation import Progress, Validator, WithNotices
+from hla_vit.training.validation import Progress, Validator, WithNotices, headline_scores
 
 
 def fit(config: Config, stop_file: Path | None = None) -> Iterator[Event]:
@@ -45,11 +45,12 @@ def fit(config: Config, stop_file: Path | None = None) -> Iterator[Event]:
             from hla_vit.packing.drawn_faces import demo_pack
 
             yield Notice("No --data was given, so this run learns synthetic, drawn cartoon faces.")
-        pack = open_pack(config.data or str(demo_pack(run.drawn_faces)))
+            demo_pack(run.drawn_faces)
+        pack = open_data(config, run.drawn_faces)
 
         def claim() -> tuple[str | None, dict[str, Any] | None]:
             held.enter_context(run.locked())
-            note, result = run.check_continues(config, pack.fingerprint), run.finished_result()
+            note, result = run.check_continues(config, pack), run.finished_result()
             if not result:
                 results.check_replaceable(run.path)
             run.stop.unlink(missing_ok=True)
@@ -109,6 +110,7 @@ class Trainer:
             config.train.label_smoothing,
             runtime.rank,
             runtime.world_size,
+            config.model.has_affect,
         )
         passes = 2 if config.train.sam else 1
         flop = passes * self.learner.objective.flop * config.train.batch_size / runtime.world_size
@@ -269,8 +271,8 @@ class Trainer:
         def write() -> dict[str, Any]:
             if "test" in scored:
                 final = {
-                    f"final_test_{name}": scored["test"].scores()[name]
-                    for name in ("accuracy", "mean_class_accuracy")
+                    f"final_test_{name}": score
+                    for name, score in headline_scores(scored["test"].scores()).items()
                 }
                 self.writer.submit(partial(self.trackers.log, final, progress.step))
             self.writer.wait()

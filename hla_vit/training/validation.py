@@ -4,7 +4,7 @@ import time
 from collections.abc import Generator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -61,10 +61,7 @@ class Validator:
         keeping = select == "last"
         if self.val:
             scored["val"] = yield from self._score(self.val)
-            scores = scored["val"].scores()
-            scores = {name: scores[name] for name in ("accuracy", "mean_class_accuracy", "loss")} | scores[
-                "metrics"
-            ]
+            scores = headline_scores(scored["val"].scores())
             record = {f"val_{name}": score for name, score in scores.items()}
             keeping = keeping or self._keep_if_best(scores[select])
         if self.test and self.config.eval.best_on_test:
@@ -128,3 +125,14 @@ class Validator:
                 "The learning rate is probably too high: lower --train.lr or set --train.clip_norm."
             )
         return Scored(self.model, split, np.arange(len(split)), logits)
+
+
+def headline_scores(scores: dict[str, Any]) -> dict[str, float]:
+    flat = {name: scores[name] for name in ("accuracy", "mean_class_accuracy", "loss") if name in scores}
+    flat |= scores.get("metrics", {})
+    if (affect := scores.get("affect")) and affect["count"]:
+        flat["ccc"] = affect["ccc"]
+        flat |= {f"{axis}_rmse": affect[axis]["rmse"] for axis in ("valence", "arousal")}
+    for pack, own in scores.get("by_pack", {}).items():
+        flat |= {f"{name}/{pack}": score for name, score in headline_scores(own).items()}
+    return flat
