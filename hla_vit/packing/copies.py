@@ -16,10 +16,12 @@ LOOKS = np.dtype([("grey", np.uint8, (SIDE, SIDE)), ("colours", np.uint8, (_COLO
 
 # In FERPlus, different photos begin to pair up below 0.75. Different people in CK+ reach 0.81.
 MIN_COSINE = 0.8
-_MAX_TINT_GAP = 12
+# Colours that differ by more than the first gap need a higher cosine, and the second is the limit.
+_SMALL_TINT_GAP, _MAX_TINT_GAP, _TINTED_COSINE = 7, 12, 0.9
 # Drawings and studio shots may all resemble each other. Such look-alikes must agree far more closely.
 _LOOK_ALIKE, _LOOK_ALIKE_COSINE, _LONGEST_CHAIN = 0.6, 0.97, 16
 _LOOK_ALIKE_GREY_GAP, _LOOK_ALIKE_COLOUR_GAP = 4, 8
+_NEIGHBOURS = 16  # Those that an image is compared with, where most of its bucket is like it.
 _FLAT = 8  # The length of the gradients of an image that shows nothing.
 _ALL_PAIRS_UP_TO, _ROUNDS, _BUCKET, _LARGEST_BUCKET, _BATCH = 2048, 12, 128, 512, 4096
 
@@ -135,6 +137,8 @@ def _candidate_pairs(sketches: np.ndarray, rows: np.ndarray) -> Iterator[np.ndar
             similar = vectors @ vectors.T > MIN_COSINE
             if np.count_nonzero(similar) == len(bucket):  # Each is only like itself.
                 continue
+            if not few and np.count_nonzero(similar) > 2 * _NEIGHBOURS * len(bucket):
+                similar = np.tril(similar, _NEIGHBOURS)  # A bucket is sorted, so the closest lie together.
             found = np.array(np.divmod(np.flatnonzero(similar), len(bucket)))
             pairs.append(bucket[found[:, found[0] < found[1]]])
             pending += pairs[-1].shape[1]
@@ -156,12 +160,13 @@ def _are_near(
     colours = [looks["colours"].astype(np.float32) for looks in (first, second)]
     tints = [each - each.mean(2, keepdims=True) for each in colours]
     either_grey = np.minimum(size(tints[0]), size(tints[1])) < 1
+    tint_gap = np.where(either_grey, 0, size(tints[0] - tints[1]))
     near = np.where(
         look_alikes,
         size(colours[0] - colours[1]) <= np.where(either_grey, _LOOK_ALIKE_GREY_GAP, _LOOK_ALIKE_COLOUR_GAP),
-        either_grey | (size(tints[0] - tints[1]) <= _MAX_TINT_GAP),
+        tint_gap <= _MAX_TINT_GAP,
     )
     gradients = [_unit(_gradients(looks["grey"][near])) for looks in (first, second)]
-    least = np.where(look_alikes[near], _LOOK_ALIKE_COSINE, min_cosine)
-    near[near] = np.einsum("ij,ij->i", *gradients) >= least
+    least = np.select([look_alikes, tint_gap > _SMALL_TINT_GAP], [_LOOK_ALIKE_COSINE, _TINTED_COSINE], 0)
+    near[near] = np.einsum("ij,ij->i", *gradients) >= np.maximum(least[near], min_cosine)
     return near
