@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageDraw, ImageEnhance
 
 from hla_vit.packing.copies import LOOKS, find_copies, looks_of
-from hla_vit.packing.drawn_faces import draw_face
+from hla_vit.packing.drawn_faces import draw_face, random_features
 from hla_vit.packing.holdout import Holdout
 from tests.helpers import save
 from tests.sources import Packed, grid, images, noise, refused, write
@@ -51,7 +51,7 @@ def test_near_copies_are_found_and_nothing_else(count):
 @pytest.mark.parametrize(
     "draw",
     [
-        lambda n: draw_face("happiness", np.random.RandomState(n)),
+        lambda n: draw_face(random_features("happiness", random := np.random.RandomState(n)), random),
         lambda n: Image.new("RGB", (20, 20), (n % 256, n // 256, 0)),
         noise,
     ],

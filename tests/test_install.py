@@ -41,11 +41,12 @@ def test_an_installed_copy_runs_the_demo_from_another_folder(tmp_path, kind):
     elsewhere = {"cwd": tmp_path, "env": {"PYTHONPATH": str(site)}}
     assert str(site) in finish(start(sys.executable, "-c", "import hla_vit; print(hla_vit)", **elsewhere))
     assert "train.sbatch" in finish(start(site / "bin/hla-vit", "templates", **elsewhere))
-    length = [] if kind == "wheel" else ["--train.max_steps=3"]
+    length = ["--model.predicts=both"] if kind == "wheel" else ["--train.max_steps=3"]
     assert "synthetic" in finish(
         start("accelerate", "launch", "-m", "hla_vit", "train", *length, **elsewhere)
     )
     assert result(tmp_path / "runs/demo")["test"]["accuracy"] > (0.9 if kind == "wheel" else 0)
+    assert kind == "git" or result(tmp_path / "runs/demo")["test"]["affect"]["ccc"] > 0.8
 
 
 def test_edited_templates_are_not_overwritten(tmp_path):

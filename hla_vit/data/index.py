@@ -137,6 +137,16 @@ class Pack:
         if manifest["format"] == 1 and (key := self._contradicted_key()):
             raise _altered(folder, f"'{key}' does not agree with the index and shards")
 
+    @property
+    def names(self) -> list[str]:
+        """Of the packs that it is made of."""
+        return [self.folder.absolute().name]
+
+    @cached_property
+    def column_names(self) -> list[str]:
+        with (self.folder / INDEX_FILE).open("rb") as file:
+            return pq.read_schema(file).names
+
     def index(self, columns: list[str] | None = None, filters: Any = None) -> pa.Table:
         with (self.folder / INDEX_FILE).open("rb") as file:  # Arrow takes only UTF-8 paths.
             return pq.read_table(file, columns=columns, filters=filters)
@@ -254,6 +264,14 @@ class Split:
         unvoted = np.flatnonzero(votes.sum(1) == 0)
         votes[unvoted, self.labels[unvoted]] = 1
         return votes / votes.sum(1, keepdims=True)
+
+    @cached_property
+    def affect(self) -> np.ndarray | None:
+        """(image, 2): valence and arousal, or NaN where an image has none. None if no image has any."""
+        if "valence" not in self.pack.column_names:
+            return None
+        values = np.stack([column.to_numpy() for column in self.columns("valence", "arousal")], 1)
+        return values if np.isfinite(values).any() else None
 
     def sample(self, count: int, label: int | None = None) -> list[Image.Image]:
         """A fixed random choice, of one class or of all."""

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from hla_vit.config import PixelFormat
@@ -27,6 +26,7 @@ class _View(Pack):
 
     def __init__(self, like: Pack, table: pa.Table, identity: object, **manifest: Any) -> None:
         self.folder, self.shard_paths, self.table = like.folder, like.shard_paths, table
+        self.column_names = table.column_names
         self.fingerprint = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
         self.manifest = like.manifest | manifest | {"index_sha256": self.fingerprint}
         self.classes, self.pixels = self.manifest["classes"], PixelFormat(**self.manifest["pixels"])
@@ -46,10 +46,8 @@ class Fold(_View):
 
     def __init__(self, pack: Pack, fold: int, folds: int) -> None:
         table, self.whole = pack.index(), pack
-        families = table["picture"].cast(pa.string())
-        if "group" in table.column_names:  # Format 1 knows no people, and only exact copies.
-            families = pc.coalesce(table["group"], families)
-        families = pc.index_in(families, pc.unique(families)).to_numpy()
+        # Format 1 knows no people, and only exact copies.
+        families = table["family" if "family" in table.column_names else "picture"].to_numpy()
         _, first, families, sizes = np.unique(families, True, True, True)
         if len(sizes) < folds + 2:
             raise UserError(

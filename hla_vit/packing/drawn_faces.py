@@ -1,14 +1,15 @@
 """Synthetic cartoon faces for the demo, with the expression in the mouth, brows and eyes."""
 
+import math
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from filelock import FileLock
 from PIL import Image, ImageDraw
 
 from hla_vit.data.index import MANIFEST_FILE
+from hla_vit.files import taking_turns
 from hla_vit.packing.pack import pack
 from hla_vit.packing.readers.base import PackOptions
 
@@ -27,6 +28,13 @@ class Features(NamedTuple):
     eye_open: float
     sneer: float = 0
 
+    @property
+    def affect(self) -> tuple[float, float]:
+        """An invented valence and arousal: the one follows the mouth, the other the eyes and brows."""
+        valence = (self.smile - abs(self.sneer) / 2 - abs(self.brow_slant) / 3) / 8
+        arousal = (self.eye_open + self.mouth_open / 2 + self.brow_slant / 2 - 5) / 6
+        return math.tanh(valence), math.tanh(arousal)
+
 
 _FEATURES = {
     "neutral": Features(0, 0, 13, 0, 0, 4),
@@ -39,13 +47,16 @@ _FEATURES = {
 }
 
 
-def draw_face(expression: str, random: np.random.RandomState) -> Image.Image:
+def random_features(expression: str, random: np.random.RandomState) -> Features:
+    return Features(
+        *(value * random.uniform(0.8, 1.2) + random.normal(0, 0.4) for value in _FEATURES[expression])
+    )
+
+
+def draw_face(face: Features, random: np.random.RandomState) -> Image.Image:
     def colour(low: int, high: int) -> tuple[int, ...]:
         return tuple(random.randint(low, high, 3).tolist())
 
-    face = Features(
-        *(value * random.uniform(0.8, 1.2) + random.normal(0, 0.4) for value in _FEATURES[expression])
-    )
     background, ink = colour(0, 256), colour(0, 70)
     image = Image.new("RGB", (_CANVAS, _CANVAS), background)
     pen = ImageDraw.Draw(image)
@@ -73,21 +84,25 @@ def draw_face(expression: str, random: np.random.RandomState) -> Image.Image:
     return posed.reduce(_CANVAS // SIZE)
 
 
-def draw_dataset(folder: Path, images_per_class: dict[str, int]) -> None:
-    random = np.random.RandomState(0)
+def draw_dataset(folder: Path, images_per_class: dict[str, int]) -> str:
+    """Writes class folders, and returns a table of each image's class, valence and arousal."""
+    random, rows = np.random.RandomState(0), ["path,label,valence,arousal"]
     for split, count in images_per_class.items():
         for expression in _FEATURES:
             (folder / split / expression).mkdir(parents=True)
             for index in range(count):
-                draw_face(expression, random).save(folder / split / expression / f"drawn{index:05d}.ppm")
+                face, name = random_features(expression, random), f"{split}/{expression}/drawn{index:05d}.ppm"
+                draw_face(face, random).save(folder / name)
+                rows.append(",".join([name, expression, *(f"{value:.3f}" for value in face.affect)]))
+    return "\n".join(rows)
 
 
 def demo_pack(out: Path) -> Path:
-    """Draws and packs the faces as class folders, unless another rank or an earlier run has."""
+    """Draws and packs the faces, unless another rank or an earlier run has."""
     out.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(out.with_name(f".{out.name}.drawing")):
+    with taking_turns(out.with_name(f".{out.name}.drawing")):
         if not (out / MANIFEST_FILE).exists():
             with tempfile.TemporaryDirectory() as folder:
-                draw_dataset(Path(folder), IMAGES_PER_CLASS)
+                Path(folder, "labels.csv").write_text(draw_dataset(Path(folder), IMAGES_PER_CLASS))
                 pack(folder, out, PackOptions(workers=1))
     return out

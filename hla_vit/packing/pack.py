@@ -27,6 +27,7 @@ from hla_vit.data.index import (
 from hla_vit.errors import UserError, some
 from hla_vit.files import sha256_of, write_json
 from hla_vit.packing import summary
+from hla_vit.packing.affect import NO_CLASS
 from hla_vit.packing.holdout import Holdout
 from hla_vit.packing.labels import SPLITS, in_class_order
 from hla_vit.packing.readers.base import PackOptions, Sample, Source, flag
@@ -139,7 +140,7 @@ def _holdout(samples: Sequence[Sample], balanced: bool, options: PackOptions) ->
 
 def _check_classes(classes: Sequence[str], training_counts: Mapping[str, int]) -> None:
     """`training_counts` is empty for a pack that is only for scoring."""
-    if not 2 <= len(classes) <= MAX_CLASSES:
+    if not 2 <= len(classes) <= MAX_CLASSES and classes != [NO_CLASS]:
         raise UserError(
             f"A pack needs 2 to {MAX_CLASSES:,} classes, but this one would have {len(classes):,} "
             f"({some(classes)}). Check that the right folders or column hold the labels, and any --classes."

@@ -37,6 +37,8 @@ INDEX_SCHEMA = pa.schema(
         "picture": pa.int64(),
         "original": pa.int64(),
         "votes": pa.list_(pa.float32()),
+        "valence": pa.float32(),
+        "arousal": pa.float32(),
     }
 )
 DECODED = np.dtype([("position", np.int64), ("picture", np.int64), ("draw", np.float64), ("stored", bool)])
@@ -123,6 +125,8 @@ class ShardWriter:
         facts: dict[str, Any] = {"label": sample.label, "source": storable(sample.source)}
         if sample.votes:
             facts["votes"] = sample.votes
+        if sample.affect:
+            facts["valence"], facts["arousal"] = sample.affect
         offset = tar.add(key, "pgm" if self.pixels.grey else "ppm", header + pixels) + len(header)
         tar.add(key, "cls", str(self.classes.index(sample.label)).encode())
         tar.add(key, "json", json.dumps(facts).encode())

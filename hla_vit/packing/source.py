@@ -7,6 +7,7 @@ from pathlib import Path
 
 from hla_vit.errors import UserError, some
 from hla_vit.outputs import check_apart
+from hla_vit.packing.affect import settle_affect
 from hla_vit.packing.classes import refuse_continuous, refuse_people, select_classes
 from hla_vit.packing.groups import find_groups
 from hla_vit.packing.labels import EXPRESSIONS, canonical, names_for, number, parse_order
@@ -50,6 +51,7 @@ def read_source(location: str, options: PackOptions, scratch: Path, out: Path) -
     select_classes(source, str(options.classes) if options.classes else None)
     if not source.samples:
         raise UserError(f"--classes leaves no image of {tree.source}. Choose classes that it has.")
+    settle_affect(source)
     find_groups(source, options)
     _finish_splits(source, options)
     return source

@@ -64,7 +64,7 @@ def against_official(manifest: dict[str, Any]) -> str | None:
 def findings(pack: Pack) -> list[str]:
     manifest = pack.manifest
     lines = [*manifest["notes"], against_official(manifest), *_about_splits(pack)]
-    if not any(map(expression_in, pack.classes)):
+    if not any(map(expression_in, pack.classes)) and len(pack.classes) > 1:
         lines.append("None of the classes is a known expression. Check that they are the labels you mean.")
     if manifest["format"] > 1:
         lines += _about_groups(manifest)

@@ -22,6 +22,7 @@ from hla_vit.packing.labels import SPLITS
 from hla_vit.packing.readers.base import PackOptions, Sample
 from hla_vit.packing.shards import DECODED, SAMPLES_PER_SHARD, ShardWriter, Written
 from hla_vit.packing.source import check_skipped
+from hla_vit.text import folded
 
 _FEW_GROUPS = 5
 OnProgress = Callable[[int, int], None]
@@ -70,8 +71,23 @@ class Job:
             for shard in self._write(parallel_map, writer, stale + self._new_shards(final, usable & ~stays)):
                 usable[list(shard.skipped)] = False
         index = pa.concat_tables(self._rows.values()).sort_by("key").combine_chunks()
+        index = index.append_column(
+            "family", pa.array(self._families(np.flatnonzero(usable), copies), pa.int64())
+        )
         in_train, copies = final[usable] == 0, copies[usable]
         return index.append_column("copy_of_train", pa.array(~in_train & np.isin(copies, copies[in_train])))
+
+    def _families(self, positions: np.ndarray, copies: np.ndarray) -> np.ndarray:
+        """A number that the images of a group and their copies share. Folds keep each family whole."""
+        families = first_equal(copies[positions])
+        groups = [folded(self.samples[position].group or "") for position in positions.tolist()]
+        if not any(groups):
+            return families
+        rows = np.arange(len(positions))
+        same_group = np.where(list(map(bool, groups)), first_equal(np.array(groups)), rows)
+        joined = linked(len(rows), np.tile(rows, 2), np.concatenate([same_group, families]))
+        # Where people look alike enough to join most of them, the groups alone decide.
+        return joined if 2 * len(set(joined.tolist())) > len(set(same_group.tolist())) else same_group
 
     def _units(
         self, pool: np.ndarray, decoded: np.ndarray, looks: np.ndarray

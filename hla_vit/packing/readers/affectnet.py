@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from hla_vit.errors import UserError
+from hla_vit.packing.affect import to_affect
 from hla_vit.packing.labels import ORDERS, number, parse_order
 from hla_vit.packing.readers.base import PackOptions, Reader, Sample, Source
 from hla_vit.packing.readers.boxes import to_box
@@ -19,8 +20,10 @@ from hla_vit.packing.tables import Row, cell, column_key, filled_width, names_an
 from hla_vit.registry import register
 
 LIST_FILE = r"(training|validation)\.csv"
-_ANNOTATION = "_exp.npy"
-_COLUMNS = "subdirectoryfilepath facex facey facewidth faceheight faciallandmarks expression".split()
+_ANNOTATION, _RATINGS = "_exp.npy", ("_val.npy", "_aro.npy")
+_COLUMNS = (
+    "subdirectoryfilepath facex facey facewidth faceheight faciallandmarks expression valence arousal".split()
+)
 
 
 @register("reader", "affectnet")
@@ -101,13 +104,24 @@ def _first_release(tree: Tree, options: PackOptions) -> list[Sample]:
             if _COLUMNS[0] in (keys := [column_key(text[:30]) for text in row]):
                 columns = [keys.index(name) if name in keys else len(keys) for name in _COLUMNS]
                 continue
-            written, *edges, _landmarks, label = (cell(row, column) for column in columns)
+            written, *edges, _landmarks, label, valence, arousal = (cell(row, column) for column in columns)
             (name, path), box = finder.find(written), to_box(edges, "xywh")
             problem = (
                 "missing file" if not path else "no face box" if not box else None if label else "no label"
             )
             source = "/".join(name.split("/")[-2:])
-            samples.append(Sample(source, split, label, path or "", box, problem=problem, line=line))
+            samples.append(
+                Sample(
+                    source,
+                    split,
+                    label,
+                    path or "",
+                    box,
+                    problem=problem,
+                    line=line,
+                    affect=to_affect((valence, arousal)),
+                )
+            )
     return sorted(samples, key=lambda sample: sample.split or "")
 
 
@@ -116,32 +130,54 @@ def _is_later_release(tree: Tree) -> bool:
 
 
 @lru_cache(64)
-def _expression(content: bytes) -> str:
-    """Cached because the 290,000 files have only a few distinct contents."""
+def _type_of(header: bytes) -> np.dtype:
+    stream = io.BytesIO(header)
+    np.lib.format.read_magic(stream)
+    return np.lib.format.read_array_header_1_0(stream)[2]
+
+
+def _annotation(path: str) -> str:
+    """The one value in a .npy file, or nothing. np.load would parse the same few headers 870,000 times."""
+    with open(path, "rb", buffering=0) as stream:
+        content = stream.read()
+    end = 10 + int.from_bytes(content[8:10], "little")
     try:
-        value = number(str(np.load(io.BytesIO(content), allow_pickle=False).astype(str).item()))
+        value = np.frombuffer(content, _type_of(content[:end]), offset=end).item()
     except (ValueError, EOFError):
         return ""
-    return "" if value is None else str(value)
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
 def _later_release(tree: Tree) -> list[Sample]:
-    def sample(image: str, label: str, problem: str | None) -> Sample:
+    def sample(
+        image: str, label: str, problem: str | None, affect: tuple[float, float] | None = None
+    ) -> Sample:
         folder, _, file = image.rpartition("/")
         split = split_in(folder) or split_in(root)
         # Ids repeat between the two sets.
         return Sample(
-            f"{split or 'train'}_set/images/{file}", split, label, tree.path(image), problem=problem
+            f"{split or 'train'}_set/images/{file}",
+            split,
+            label,
+            tree.path(image),
+            problem=problem,
+            affect=affect,
         )
 
     images = {name.rpartition(".")[0].lower(): name for name in tree.images if "images/" in name.lower()}
-    samples, root = [], tree.name
+    samples, root, rated = [], tree.name, set(tree.ending(*_RATINGS))
     for annotation in tree.ending(_ANNOTATION):
         folder, _, file = annotation.rpartition("/")
         stem = f"{folder.rpartition('/')[0]}/images/{file[: -len(_ANNOTATION)]}".lstrip("/")
-        with open(tree.path(annotation), "rb", buffering=0) as stream:
-            label = _expression(stream.read())
+        expression = number(_annotation(tree.path(annotation)))
+        label = "" if expression is None else str(expression)
+        ratings = [annotation[: -len(_ANNOTATION)] + suffix for suffix in _RATINGS]
+        affect = (
+            to_affect([_annotation(tree.path(name)) for name in ratings])
+            if rated.issuperset(ratings)
+            else None
+        )
         image = images.pop(stem.lower(), None)
         problem = "missing file" if not image else None if label else "unreadable _exp.npy"
-        samples.append(sample(image or f"{stem}.jpg", label, problem))
+        samples.append(sample(image or f"{stem}.jpg", label, problem, affect))
     return samples + [sample(image, "", "no _exp.npy") for image in images.values()]

@@ -87,6 +87,8 @@ class Sample(NamedTuple):
     """Of its row in a label file."""
     box_is_relative: bool = False
     """The box is in fractions of the image, not pixels."""
+    affect: tuple[float, float] | None = None
+    """Valence and arousal."""
 
     def open(self) -> Image.Image:
         """The image, cropped to its box."""

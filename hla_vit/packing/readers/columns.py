@@ -5,7 +5,8 @@ from functools import cached_property
 from itertools import chain, islice
 
 from hla_vit.errors import UserError, some
-from hla_vit.packing.labels import EXPRESSIONS, canonical, number, words
+from hla_vit.packing.affect import NO_CLASS, find_affect_columns, to_affect
+from hla_vit.packing.labels import EXPRESSIONS, canonical, expression_in, number, words
 from hla_vit.packing.readers.base import PackOptions, Sample, Source
 from hla_vit.packing.readers.boxes import find_box_columns, is_relative, refuse_unnamed_boxes
 from hla_vit.packing.readers.votes import class_names, find_vote_columns, to_votes, winner
@@ -77,6 +78,7 @@ class Table:
         self.split = find_column("split", self.headings, options.split_column, name)
         self.group = find_column("group", self.headings, options.group_column, name)
         self.boxes = find_box_columns(name, self.headings, self.top, options.box_columns, self._box_column)
+        self.affect = find_affect_columns(self.headings)
         self.label: int | None = None
         self.votes: list[int] = []
         self.image = find_column("path", self.headings, options.path_column, name) if image is None else image
@@ -84,7 +86,7 @@ class Table:
             self.votes = [
                 named_column("--label-column", self.headings, each, name) for each in asked.split(",")
             ]
-        else:
+        elif not (self.affect and asked.lower() == "none"):
             self.label = find_column("label", self.headings, asked, name)
         if self.image is None:
             self.image = _only(self._free(names_an_image))
@@ -105,9 +107,10 @@ class Table:
     def _which(self, role: str) -> UserError:
         first = self.headings if any(self.headings) else self.top[0]
         shown = some((text[:40] for text in first), 8)
+        other = ", or none for valence and arousal alone" if self.affect and role == "label" else ""
         return UserError(
             f"Which column of {self.name} holds the {role}? It starts with: {shown}. "
-            f"Give --{role}-column a heading or a position from 1."
+            f"Give --{role}-column a heading or a position from 1{other}."
         )
 
     def _mostly(self, column: int | None, test: Callable[[str], object]) -> bool:
@@ -115,7 +118,14 @@ class Table:
 
     def _free(self, test: Callable[[str], object] = bool) -> list[int]:
         """The columns without a role, most of whose cells pass `test`."""
-        taken = {self.image, self.label, self.split, self.group, *(self.boxes.columns if self.boxes else ())}
+        taken = {
+            self.image,
+            self.label,
+            self.split,
+            self.group,
+            *self.affect,
+            *(self.boxes.columns if self.boxes else ()),
+        }
         return [
             index for index in range(len(self.headings)) if index not in taken and self._mostly(index, test)
         ]
@@ -133,7 +143,8 @@ class Table:
         ):
             return  # The table only describes images that are sorted into classes.
         free = [index for index in self._free() if not has_header or self._may_hold_labels(index)]
-        if len(free) > 1:
+        # Beside valence and arousal, a further column need not hold classes at all.
+        if len(free) > 1 or (self.affect and free and not self._mostly(free[0], expression_in)):
             raise self._which("label")
         self.label = _only(free)
 
@@ -182,6 +193,7 @@ class Table:
             if number(group) is None
             else str(number(group)),
             line=line,
+            affect=to_affect([cell(row, column) for column in self.affect]) if self.affect else None,
         )
         if sample.problem and self._names_images and not names_an_image(cell(row, self.image)):
             return sample._replace(left_out="rows that name no image")  # Such as a row of totals.
@@ -200,6 +212,10 @@ class Table:
             rule = self.options.rule or "plurality"
             if not (label := winner(votes, self.vote_columns, rule) or ""):
                 return sample._replace(left_out=f"images with no {rule} for one class")
+        elif self._has_only_affect:
+            return sample._replace(
+                label=NO_CLASS, left_out=None if sample.affect else "images with no valence and arousal"
+            )
         elif self.label is None and not votes and self._names_images:
             # A list of nothing but paths takes its labels from their folders.
             folder = _folder_of(cell(row, self.image))
@@ -207,6 +223,10 @@ class Table:
         if folded(label) in _BLANKS:
             return sample._replace(problem="no label")
         return sample._replace(label=label, votes=votes or None)
+
+    @cached_property
+    def _has_only_affect(self) -> bool:
+        return bool(self.affect) and self.label is None and not self.votes and not self._in_class_folders()
 
     @cached_property
     def _names_images(self) -> bool:
