@@ -58,7 +58,7 @@ class Report:
         """The action's result, or None and a row that says why not."""
         try:
             return action()
-        except (SystemExit, subprocess.TimeoutExpired) as error:
+        except (SystemExit, Exception) as error:
             self.add(part, what, f"FAILED: {str(error)[-400:]}", failed=True)
 
 

@@ -8,6 +8,7 @@ stock DDP on several ranks. Ours reads shards, checks them and augments.
 
 import argparse
 import os
+import re
 import statistics
 import sys
 import tempfile
@@ -71,7 +72,7 @@ def time_stock(name, batch, world_size, ddp=False, timeout=None):
     """Images a second of all ranks together, each with `batch` images."""
     start = torchrun(world_size) if ddp or world_size > 1 else [sys.executable]
     command = [*start, "-m", "benchmarks.step", "--child", name, "--batch", batch]
-    return world_size * float(run(*command, timeout=timeout))
+    return world_size * float(re.search(r"images/s: (\S+)", run(*command, timeout=timeout))[1])
 
 
 def time_ours(scratch, batch, world_size, *settings, timeout=None):
@@ -106,7 +107,7 @@ def main():
     if options.child:
         speed = stock_loop(options.child, options.batch)
         if os.environ.get("RANK", "0") == "0":
-            print(speed)
+            print(f"images/s: {speed}")  # Tagged, since NCCL prints here too.
         return
     peak = hardware.peak_flops(DEVICE, PRECISION) * (options.ranks if ON_GPU else 1)
     print(f"{options.ranks} x {hardware.describe(DEVICE)}, torch {torch.__version__}, batch {options.batch}")

@@ -48,6 +48,10 @@ def register(kind: str, name: str) -> Callable[[Part], Part]:
             raise UserError(f"'{name}' cannot name a {kind}. Use letters, digits and underscores.")
 
     def add(part: Part) -> Part:
+        if kind in ("augmentation", "loss") and not isinstance(part, type):
+            raise UserError(
+                f"The {kind} '{name}' is a function. Make it the forward method of an nn.Module class."
+            )
         earlier = _plugins.get((kind, name))
         reloaded = plugin and earlier and plugin.name == earlier.name
         if name in _parts[kind] and not reloaded:

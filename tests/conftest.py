@@ -1,5 +1,6 @@
 import os
 import subprocess
+import sys
 
 # Before torch loads. One thread everywhere, so that runs here and in subprocesses sum in one order.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -11,10 +12,17 @@ from hla_vit.errors import UserError
 from hla_vit.packing.drawn_faces import draw_dataset
 from hla_vit.packing.pack import pack
 from hla_vit.packing.readers.base import PackOptions
-from tests.helpers import ROOT, SHARED, train
+from tests.helpers import ROOT, SHARED, train, unload_plugins
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def no_plugin_outlives_its_test(monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    yield
+    unload_plugins()
 
 
 @pytest.fixture(autouse=True)

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow.parquet as pq
 from PIL import Image
 
+from hla_vit import plugins, registry
 from hla_vit.cli import main
 from hla_vit.config import preset
 from hla_vit.files import read_json, read_json_lines
@@ -97,6 +98,13 @@ def state_of(learner):
         for name, tensor in learner.state()[0].items()
         if "num_batches" not in name
     }
+
+
+def unload_plugins():
+    for kind, name in list(registry._plugins):
+        del registry._plugins[kind, name]
+        registry._parts[kind].pop(name, None)
+    plugins._named.clear()
 
 
 def cli(*arguments):

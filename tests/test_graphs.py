@@ -92,6 +92,16 @@ class Counting(nn.Module):
         return features * min(1, self.calls / 1000)
 
 
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.center = torch.zeros(())
+
+    def forward(self, features):
+        self.center = 0.999 * self.center + 0.001 * features.detach().mean()
+        return features - self.center
+
+
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
@@ -100,6 +110,7 @@ class Counting(nn.Module):
         (lambda x: x * float(x.detach().numpy().std()), "a replay gave other"),
         (lambda x: x * random.uniform(0.999, 1), "random state"),
         (Counting(), "Counting.calls"),
+        (Remembering(), "Remembering.center"),
     ],
 )
 def test_a_step_that_a_replay_would_get_wrong_is_not_replayed(data, change, reason):
@@ -110,7 +121,7 @@ def test_a_step_that_a_replay_would_get_wrong_is_not_replayed(data, change, reas
     attention.register_forward_hook(lambda module, inputs, output: change(output))
     before = state_of(learner)
     (notice,) = rehearse(learner, batches)
-    assert reason in notice and learner.recording is None
+    assert reason in notice and learner.recording is None and getattr(change, "center", 0) == 0
     torch.testing.assert_close(state_of(learner), before, rtol=0, atol=0)
 
 

@@ -1,6 +1,7 @@
 """A researcher's own parts, through every command."""
 
 import json
+import random
 import shutil
 import sys
 import textwrap
@@ -9,9 +10,10 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from hla_vit import plugins, registry
+from hla_vit import plugins
 from hla_vit.config import override, parse, preset, to_yaml
 from hla_vit.errors import UserError
+from hla_vit.model.saved import load_model
 from hla_vit.training import checkpoint
 from tests.helpers import (
     ROOT,
@@ -29,25 +31,13 @@ from tests.helpers import (
     start_ranks,
     train,
     train_until,
+    unload_plugins,
     wait_for,
 )
 from tests.test_install import installed
 
 EXAMPLE, SETTINGS = ROOT / "examples/plugin.py", ROOT / "examples/plugin.yaml"
 HEADER = "import torch\nfrom torch import nn\nfrom hla_vit import register\n"
-
-
-def unload():
-    for kind, name in list(registry._plugins):
-        del registry._plugins[kind, name], registry._parts[kind][name]
-    plugins._named.clear()
-
-
-@pytest.fixture(autouse=True)
-def no_plugin_outlives_its_test(monkeypatch):
-    monkeypatch.setattr(sys, "path", sys.path.copy())
-    yield
-    unload()
 
 
 def plugin_file(folder, code, name="idea.py"):
@@ -120,7 +110,7 @@ def test_a_model_names_its_plugin_and_never_runs_it(data, tmp_path):
         "augmentation face_mask",
     }
     (tmp_path / "plugin.py.ran").unlink()
-    unload()
+    unload_plugins()
     for command in (
         ["eval", run],
         ["export", run / "model", tmp_path / "model.onnx"],
@@ -144,7 +134,7 @@ def test_a_changed_plugin_is_noticed_and_its_copy_continues_the_run(data, tmp_pa
     assert "Resuming" in cli(
         "train", "--plugin", said.split("--plugin ")[1].split(",")[0], *flags(data, run, **settings)
     )
-    unload()
+    unload_plugins()
     assert "accuracy" in cli("eval", run)  # The network needs nothing from a plug-in's loss.
 
 
@@ -202,7 +192,7 @@ def test_a_backbone_optimizer_and_metric_with_dropout_resume_bit_for_bit(data, f
     assert contents(tmp_path / "broken/model") == contents(tmp_path / "whole/model")
     assert json.loads(cli("eval", tmp_path / "whole", "--json"))["metrics"] == {"top": 1.0}
     cli("explain", tmp_path / "whole", faces / "val/fear", "--cropped", "--out", tmp_path / "maps.png")
-    unload()
+    unload_plugins()
     assert "--plugin idea.py" in refusal("eval", tmp_path / "whole")
 
 
@@ -260,3 +250,58 @@ def test_a_stream_without_logits_is_told_so(data, tmp_path):
     plugins.load(str(plugin_file(tmp_path, "register('stream', 'bare')(nn.Identity)")))
     with pytest.raises(UserError, match="must return features and logits"):
         learner_and_batches(data, 0, model__streams="bare")
+
+
+AWKWARD = """
+import random
+
+@register("stream", "masked")
+class Masked(nn.Module):
+    def __init__(self, channels, num_classes):
+        super().__init__()
+        self.head = nn.Linear(channels, num_classes)
+        self.register_buffer("mask", torch.tensor([0, -torch.inf]))
+
+    def forward(self, feature_map):
+        features = feature_map.mean((2, 3)) * random.uniform(0.5, 1) * self.mask.softmax(0)[0]
+        return features, self.head(features)
+
+@register("loss", "awkward")
+class Awkward(nn.Module):
+    def __init__(self, widths, fault: str = "none"):
+        super().__init__()
+        self.fault, self.norm = fault, nn.BatchNorm1d(widths["local"])
+        self.register_buffer("center", torch.zeros(()))
+
+    def forward(self, outputs, batch):
+        terms = {"spread": self.norm(outputs["local"].features).abs().mean()}
+        if self.fault == "rebinds":
+            self.center = terms["spread"].detach()
+        if self.fault == "comes and goes" and len(batch.images) > 2:
+            terms["pairs"] = terms["spread"]
+        return terms | {name: output.logits.square().mean() for name, output in outputs.items()}
+"""
+
+
+def test_masks_global_generators_and_a_losss_batchnorm_work(data, tmp_path):
+    plugins.load(str(plugin_file(tmp_path, AWKWARD)))
+    settings = {"model__streams": "local,masked", "train__loss": "awkward", "train__ema": 0.5}
+    settings |= {"train__freeze": "stem", "train__max_steps": 3}
+    for name in ("first", "second"):
+        learner, batches = learner_and_batches(data, 2, **settings)
+        random.seed(name)
+        before = random.getstate()
+        for step, batch in enumerate(batches):
+            learner.step(batch, step, 1e-3)
+        assert random.getstate() == before and learner.objective.loss.norm.running_mean.any()
+        train(data, tmp_path / name, **settings)
+    assert losses(tmp_path / "first") == losses(tmp_path / "second")
+    assert load_model(tmp_path / "first").network.backbone.units[0].bn1.running_mean.any()
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"), [("rebinds", "in place"), ("comes and goes", "every term in every step")]
+)
+def test_a_loss_that_would_go_wrong_silently_is_refused(data, tmp_path, fault, message):
+    settings = flags(data, tmp_path / "run", train__loss="awkward", train__loss__fault=fault)
+    assert message in refusal("train", "--plugin", plugin_file(tmp_path, AWKWARD), *settings)

@@ -121,7 +121,9 @@ def load_exactly(module: nn.Module, weights: Weights, origin: object, flush_deno
         "missing": [key for key in wanted if key not in weights],
         "unexpected": [key for key in weights if key not in wanted],
         "of another shape": [key for key in shared if weights[key].shape != wanted[key].shape],
-        "not finite": [key for key in shared if not weights[key].isfinite().all()],
+        "not finite": [
+            key for key in shared if not weights[key].isfinite().all() and wanted[key].isfinite().all()
+        ],
     }
     if found := [f"{len(keys)} tensors {fault} ({some(keys)})" for fault, keys in faults.items() if keys]:
         raise UserError(

@@ -50,7 +50,8 @@ class Guard:
         if self.statistics:
             current = self.copy_statistics()
             # A variance can overflow while the loss and gradients stay finite.
-            self.accept_statistics(torch.where(finite & current.isfinite().all(), current, self._good))
+            sound = (current.isfinite() | (current == self._good)).all()  # A mask may always hold infinities.
+            self.accept_statistics(torch.where(finite & sound, current, self._good))
         self.last_loss.copy_(values[0])
         self.sums += torch.where(finite, values, 0)
         self.loss_count += finite

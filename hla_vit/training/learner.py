@@ -1,10 +1,13 @@
 """The state that training changes, and the step that changes it."""
 
 import copy
+import random
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
@@ -35,17 +38,22 @@ class Learner:
         optimizers.freeze(network, train.freeze)
         self.teacher = Teacher(train.teacher, classes, device, runtime.precision) if train.teacher else None
         torch.manual_seed(config.seed)  # For the weights that a loss may have.
-        self.objective = Objective(config, network, classes, plan.class_counts, runtime.precision)
+        self.objective = Objective(config, network.to(device), classes, plan.class_counts, runtime.precision)
         # ZeRO and other optimizers view the weights as flat. The activations are channels-last even so.
         speed.adapt(network, device, runtime.precision, optimizers.is_fused(train) and not train.zero_stage)
         self.objective.to(device)
         runtime.copy_from_main([*self.objective.parameters(), *self.objective.statistics()])
         self.averaged = copy.deepcopy(network).requires_grad_(False).eval() if train.ema else None
+        self._averaged_pairs = (
+            (_to_average(self.averaged), _to_average(network)) if self.averaged else ([], [])
+        )
         if resumed:  # Before ZeRO takes its own copy of the weights.
             self._restore_modules(resumed)
-        self.batch_norm = batchnorm.resolve_mode(config, network, runtime.micro_batch, runtime.world_size)
+        self.batch_norm = batchnorm.resolve_mode(
+            config, self.objective, runtime.micro_batch, runtime.world_size
+        )
         if self.batch_norm == "sync":
-            batchnorm.synchronise(network)
+            batchnorm.synchronise(self.objective)
         batchnorm.start_training(self.objective, self.batch_norm)
         names = ["loss", *(f"loss_{term}" for term in self.objective.terms), "grad_norm"]
         self.guard = Guard(self.objective.statistics(), names, runtime.precision, device)
@@ -64,14 +72,36 @@ class Learner:
         return self.averaged or self.network
 
     def step(self, batch: Batch, step: int, learning_rate: float) -> None:
-        for host_call in self.begin(batch, step, learning_rate):
-            host_call()
+        runs_plugins = self.config.plugins and not self.recording
+        with self._hosting_plugins(step) if runs_plugins else nullcontext():
+            for host_call in self.begin(batch, step, learning_rate):
+                host_call()
+
+    def _seed(self, step: int) -> int:
+        return zlib.crc32(f"{self.config.seed} {step} {self.runtime.rank}".encode())
+
+    @contextmanager
+    def _hosting_plugins(self, step: int) -> Iterator[None]:
+        """A plug-in may draw from any global generator. The caller's own sequences go on afterwards."""
+        states, buffers = (random.getstate(), np.random.get_state()), dict(self.objective.named_buffers())
+        for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+            seed(self._seed(step))
+        try:
+            yield
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+        for name, buffer in self.objective.named_buffers():
+            if buffers.get(name, buffer) is not buffer:  # The guard and SAM would still hold the old one.
+                raise UserError(
+                    f"A step replaces the buffer {name}. Change it in place, with copy_ or lerp_."
+                )
 
     def begin(self, batch: Batch, step: int, learning_rate: float) -> Iterator[Callable[[], object]]:
         """The step's segments, replayed if they have been recorded."""
         self.replicas.set_learning_rate(learning_rate)
         # For parts that use torch's own randomness, such as dropout, so that they resume alike too.
-        self._generator.manual_seed(zlib.crc32(f"{self.config.seed} {step} {self.runtime.rank}".encode()))
+        self._generator.manual_seed(self._seed(step))
         if not self.recording:
             return self.segments(batch.map(lambda tensor: tensor.to(self.runtime.device, non_blocking=True)))
         recorder, inputs = self.recording
@@ -91,8 +121,8 @@ class Learner:
         """From bytes to new weights. With Adam and without ZeRO, the host never waits for the device."""
         losses, gradient_norm, finite = yield from self.replicas.update(self.micro_batches(batch))
         self.guard.record(torch.cat([losses, gradient_norm[None]]), finite)
-        if self.averaged and (decay := self.config.train.ema):
-            get_ema_multi_avg_fn(decay)(_floats(self.averaged), _floats(self.network), None)
+        if decay := self.config.train.ema:
+            get_ema_multi_avg_fn(decay)(*self._averaged_pairs, None)
 
     def align_statistics(self) -> None:
         """All ranks take the first one's. A mean would make the result depend on when saves happen."""
@@ -142,5 +172,7 @@ class Learner:
             group.update(stored)
 
 
-def _floats(network: nn.Module) -> list[Tensor]:
-    return [each for each in network.state_dict(keep_vars=True).values() if each.is_floating_point()]
+def _to_average(network: nn.Module) -> list[Tensor]:
+    """Not counters, and not a mask of infinities, whose average would be NaN."""
+    tensors = network.state_dict(keep_vars=True).values()
+    return [each for each in tensors if each.is_floating_point() and each.isfinite().all()]

@@ -13,7 +13,7 @@ from hla_vit import hardware, registry
 from hla_vit.config import Config
 from hla_vit.data.augment import Augmenter
 from hla_vit.data.batch import Batch, split_draws
-from hla_vit.errors import UserError
+from hla_vit.errors import UserError, some
 from hla_vit.model.network import HlaVit, Output
 from hla_vit.training.losses import AffectError, Distillation
 
@@ -86,7 +86,9 @@ class Objective(nn.Module):
             {"classes": torch.ones(2), "affect": torch.ones(2)},
             torch.zeros(2, self.draw_widths["loss"]),
         )
-        terms = copy.deepcopy(self.loss)(outputs, batch)  # A copy, since a loss may keep statistics.
+        device = self.network.mean.device
+        # A copy, since a loss may keep statistics.
+        terms = copy.deepcopy(self.loss).to(device)(outputs, batch.map(lambda tensor: tensor.to(device)))
         if not isinstance(terms, dict) or not terms:
             raise UserError(
                 f"The loss '{name}' must return a dict of named terms. Correct its forward method."
@@ -103,6 +105,11 @@ class Objective(nn.Module):
             feature_map = self.network.feature_map(batch.images, draws)
             outputs = self.network.classify(cut(feature_map) if cut else feature_map, draws)
         named = self.loss(outputs, batch._replace(draws=draws["loss"]))
+        if named.keys() != set(self.loss_terms):
+            raise UserError(
+                f"The loss gave the terms {some(named, 9)}, but at first {some(self.loss_terms, 9)}. "
+                "Return every term in every step, as zero where it does not apply."
+            )
         terms = [named[name] for name in self.loss_terms]
         for loss in self.further.values():
             terms += loss(outputs, batch).values()

@@ -14,7 +14,7 @@ from hla_vit.errors import UserError, first_line, some
 from hla_vit.model.network import HlaVit, blocks_of
 from hla_vit.registry import register
 
-for _name in "AdamW Adam SGD RAdam NAdam Adamax RMSprop Adagrad Adadelta Adafactor ASGD Rprop".split():
+for _name in "AdamW Adam SGD RAdam NAdam Adamax RMSprop Adagrad Adadelta Adafactor ASGD".split():
     register("optimizer", _name.lower())(getattr(torch.optim, _name))
 
 

@@ -4,20 +4,24 @@ A rehearsal leaves out the exchanges between ranks, so one rank's failure cannot
 It ends by putting back all the state that it changed.
 """
 
+import copy
 import gc
 import os
 import pickle
 import random
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hla_vit.data.batch import Batch
 from hla_vit.errors import UserError, first_line
 from hla_vit.events import Notice
+from hla_vit.model.timm_backbone import ScaledBranch
 from hla_vit.speed import compiling
 from hla_vit.speed.graphs import Recorder
 from hla_vit.training import batchnorm
@@ -97,7 +101,7 @@ class Rehearsal:
         learner, optimizer = self.learner, self.learner.replicas.optimizer
         state: State = {
             "weights": list(learner.objective.parameters()),
-            "statistics": list(learner.objective.buffers()),
+            "statistics": [value for *_, value in self._attributes() if isinstance(value, Tensor)],
             "losses": learner.guard.tensors(),
             "averaged weights": list(learner.averaged.state_dict().values()) if learner.averaged else [],
         }
@@ -108,16 +112,29 @@ class Rehearsal:
 
     @contextmanager
     def _undone(self) -> Iterator[None]:
-        self._start = _copied(self._state())
+        attributes = [
+            (module, name, copy.copy(value) if isinstance(value, list | dict | deque) else value)
+            for _, module, name, value in self._attributes()
+        ]
+        self._tensors = self._state()
+        self._start = _copied(self._tensors)
         try:
             yield
+        except Exception:
+            for (
+                module,
+                name,
+                value,
+            ) in attributes:  # Only now, since a recording may use what a part has cached.
+                setattr(module, name, value)
+            raise
         finally:
             self._restart()
             self._start = {}
 
     @torch.no_grad()
     def _restart(self) -> None:
-        for name, tensors in self._state().items():
+        for name, tensors in self._tensors.items():
             for tensor, value in zip(tensors, self._start[name], strict=True):
                 tensor.copy_(value)
 
@@ -141,7 +158,8 @@ class Rehearsal:
             expected = self._outcome(second, recorder)
             if changed := [name for name, value in self._host_state().items() if value != on_host.get(name)]:
                 raise UserError(
-                    f"each step changes {changed[0]}, which a replay would not. Use a buffer or draws"
+                    f"each step changes {changed[0]}, which a replay would not. "
+                    "Use draws, and change buffers in place"
                 )
             inputs = first.map(lambda tensor: tensor.to(device, copy=True))
             learner.replicas.set_learning_rate(0.0)
@@ -164,20 +182,42 @@ class Rehearsal:
         with watcher.refusing_to_wait() if watcher else nullcontext():
             for _host_call in segments:
                 pass
-        return _copied(self._state() | {"gradients": list(self.learner.replicas.gradients().values())})
+        return _copied(self._tensors | {"gradients": list(self.learner.replicas.gradients().values())})
+
+    def _attributes(self) -> Iterator[tuple[str, nn.Module, str, Any]]:
+        """Each module's own attributes and buffers. Stochastic depth sets its factors anew in every pass."""
+        of_torch = vars(nn.Module()).keys()
+        for path, module in self.learner.objective.named_modules():
+            if not isinstance(module, ScaledBranch):
+                for name, value in (vars(module) | dict(module.named_buffers(recurse=False))).items():
+                    if name not in of_torch:
+                        yield path, module, name, value
 
     def _host_state(self) -> dict[str, object]:
         """What a plug-in might change in Python, where a replay does not go."""
-        state: dict[str, object] = {
-            f"{type(module).__name__}.{name} in {path}": value
-            for path, module in self.learner.objective.named_modules()
-            for name, value in vars(module).items()
-            if isinstance(value, int | float)
-        }
+        state: dict[str, object] = {}
+        for path, module, name, value in self._attributes():
+            key = f"{type(module).__name__}.{name} in {path}"
+            if isinstance(value, Tensor):
+                state[key] = _Same(value)
+            elif isinstance(value, list | dict | deque):
+                state[key] = list(map(_Same, value.values() if isinstance(value, dict) else value))
+            elif isinstance(value, int | float):
+                state[key] = value
         state["Python's or NumPy's random state"] = pickle.dumps((random.getstate(), np.random.get_state()))
         if self.runtime.device.type == "cuda":
             state["the CPU's random state"] = torch.get_rng_state().tolist()
         return state
+
+
+class _Same:
+    """Equal only for the very same object."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.value is self.value
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from hla_vit import hardware
 from hla_vit.data.batch import Batch
 from hla_vit.training import optimizers
-from hla_vit.training.exchange import Bucket
+from hla_vit.training.exchange import Bucket, gradients_of
 from hla_vit.training.guard import Guard
 from hla_vit.training.objective import Objective
 from hla_vit.training.runtime import Runtime
@@ -61,8 +61,7 @@ class Replicas:
         # In the order in which the backward pass finishes them.
         self.buckets = [Bucket(group, traffic) for group in groups if group and self.exchanges]
         if self.fused:  # A skipped update makes Adam's state, which a recording must find in place.
-            for parameter in self.parameters.values():
-                parameter.grad = torch.zeros_like(parameter)
+            self.gradients()
             self.optimizer.found_inf = torch.ones((), device=self.runtime.device)
             self.optimizer.step()
             self.optimizer.zero_grad()
@@ -95,7 +94,7 @@ class Replicas:
         return Update(losses, norm, finite)
 
     def gradients(self) -> dict[nn.Parameter, Tensor]:
-        return {each: each.grad for each in self.parameters.values() if each.grad is not None}
+        return dict(zip(self.parameters.values(), gradients_of(self.parameters.values()), strict=True))
 
     def _step_if_finite(self, finite: Tensor, gradients: Mapping[nn.Parameter, Tensor]) -> None:
         if finite:
