@@ -146,9 +146,10 @@ def test_a_search_on_a_signed_url_restarts_a_lost_trial_and_ends_cleanly_on_term
     wrapper = commands.start("-c", program, data, "search", *arguments, "--trials=1")
     trial = out / "trials/trial-000"
     wait_for(lambda: metrics(trial) or wrapper.poll() is not None, 240)
-    (trainer,) = (process for process in commands.survivors() if "train" in process.cmdline())
-    assert "hunter2" not in " ".join(trainer.cmdline())
-    trainer.parent().kill()
+    forked = [process for process in commands.survivors() if "hla_vit.cli.fork_server" in process.cmdline()]
+    assert len(forked) == 2 and not any("hunter2" in " ".join(process.cmdline()) for process in forked)
+    (ray_worker,) = (process.parent() for process in forked if process.parent() not in forked)
+    ray_worker.kill()
     wait_for(lambda: "Resuming from" in (trial / "log.txt").read_text() or wrapper.poll() is not None, 240)
     stored = b""
     for path in tmp_path.rglob("*"):

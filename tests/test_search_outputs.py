@@ -1,4 +1,4 @@
-"""`search`, `reproduce` and `templates` replace nothing that they did not write."""
+"""`search`, `sweep`, `reproduce` and `templates` replace nothing that they did not write."""
 
 import shutil
 
@@ -18,7 +18,15 @@ CONTINUING = [
     "--no-early-stopping",
 ]
 HIDDEN = [".lock", ".ray/trial-000.yaml", ".ray-0/hla-vit-scratch", ".journal.json.partial"]
-RESULTS = ["journal.json", "best.yaml", "report.html", "trials.parquet", "tables.md", "tables.tex"]
+RESULTS = [
+    "journal.json",
+    "best.yaml",
+    "report.html",
+    "trials.parquet",
+    "tables.md",
+    "tables.tex",
+    "table.csv",
+]
 NAMES = [*HIDDEN, *RESULTS, "trials/trial-002/log.txt", "train.sbatch", "one_node.yaml"]
 CONTENTS = [
     "",
@@ -32,7 +40,7 @@ users_files = st.dictionaries(st.sampled_from(NAMES), st.sampled_from(CONTENTS),
 
 
 @settings(max_examples=20, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(users_files, st.sampled_from(["search", "reproduce", "continue", "templates"]))
+@given(users_files, st.sampled_from(["search", "sweep", "reproduce", "continue", "templates"]))
 def test_no_byte_of_the_users_files_changes(without_ray, data, tmp_path_factory, files, command):
     out = tmp_path_factory.mktemp("out")
     if command == "continue":
@@ -50,7 +58,7 @@ def test_no_byte_of_the_users_files_changes(without_ray, data, tmp_path_factory,
     assert {name: (out / name).read_text() for name in files} == files
 
 
-@pytest.mark.parametrize("command", ["search", "reproduce"])
+@pytest.mark.parametrize("command", ["search", "sweep", "reproduce"])
 def test_the_output_stays_apart_from_the_inputs(without_ray, data, finished_run, tmp_path, command):
     (weights := tmp_path / ".weights.pth").write_text("mine")
     (tmp_path / ".link").symlink_to(data)

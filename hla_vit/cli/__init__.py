@@ -23,14 +23,16 @@ COMMANDS = {
     "verify": "Check every byte of a pack",
     "train": "Train, or resume, a run",
     "search": "Search for hyperparameters with Ray Tune",
+    "sweep": "Train every combination of settings, seeds and folds",
     "reproduce": "Run the paper's experiments",
+    "compare": "Set runs side by side, and test their differences",
     "eval": "Score a model on a pack",
     "predict": "Name the expression of each face in photos",
     "explain": "Draw where models look",
     "export": "Write a model as ONNX",
     "templates": "Write out the launcher and SLURM files",
 }
-_RESUMING = ("train", "search", "reproduce")
+_RESUMING = ("train", "search", "sweep", "reproduce")
 _SECONDS_FOR_THE_FIRST_RANK = 3
 
 
@@ -62,7 +64,7 @@ def _say(text: str) -> None:
     print(printable(without_secrets(text)), file=sys.stderr, flush=True)
 
 
-def _prepare_process() -> None:
+def prepare_process() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For λ, or a class's name, in an ASCII locale.
     warnings.formatwarning = _format_warning
@@ -100,7 +102,7 @@ def _ending_on_sigterm(command: str) -> Iterator[None]:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
-    _prepare_process()
+    prepare_process()
     try:
         with _ending_on_sigterm(arguments[0] if arguments else ""):
             _dispatch(arguments)

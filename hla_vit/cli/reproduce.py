@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 
 from hla_vit.cli.arguments import positive
-from hla_vit.cli.trials import resources_of, trial_parser
+from hla_vit.cli.trials import check_results_are_not_read, resources_of, trial_parser
 from hla_vit.search.paper import EXPERIMENTS
 
 
@@ -23,6 +23,7 @@ def run(arguments: Sequence[str]) -> None:
     from hla_vit.config import parse
 
     config = parse(settings)
+    check_results_are_not_read(config.run_folder, settings)
 
     from hla_vit.report import console
     from hla_vit.search.reproduce import Reproduction

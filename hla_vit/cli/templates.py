@@ -8,6 +8,7 @@ from hla_vit.outputs import check_folder, check_ours
 TEMPLATES = Path(__file__).parents[1] / "templates"
 # The SHA-256 of templates from earlier releases. A copy that nobody has edited is brought up to date.
 _EARLIER = {
+    "d15d8000b63f09bf96701dccce3c47f7ac578bcb1cf03a10e70bbab125208b74",  # search.sbatch
     "bf5b4c9ce2c0842cf5db81b1dbb7b31f5d98501b0ccb36231a2b49d4d8683849",  # search.sbatch
     "1829590d2b9513999bd2a267e8569bfb9411776bf005bb5f63f9964fb9ebeb09",  # train.sbatch
 }

@@ -1,4 +1,4 @@
-"""The options that `search` and `reproduce` share."""
+"""The options that `search`, `sweep` and `reproduce` share."""
 
 import argparse
 from collections.abc import Sequence
@@ -37,7 +37,7 @@ def typed_names(settings: Sequence[str]) -> set[str]:
 
 
 def check_results_are_not_read(out: Path, settings: Sequence[str], space: Path | None = None) -> None:
-    """Config and space files may lie in the output folder, unless the command would write over them."""
+    """Config, space and grid files may lie in the output folder, unless the command would write over them."""
     from hla_vit.search.folder import RESULTS
 
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)

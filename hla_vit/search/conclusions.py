@@ -7,13 +7,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 
+from hla_vit.comparison.paired import SIGNIFICANCE
+from hla_vit.comparison.rows import spread
 from hla_vit.evaluation.metrics import classification_scores
-
-SIGNIFICANCE = 0.05
-
-
-def spread(scores: Sequence[float]) -> float | None:
-    return statistics.stdev(scores) if len(scores) > 1 else None
 
 
 def mean_and_spread(scores: Sequence[float]) -> str:
@@ -49,9 +45,11 @@ def verdict(scores: dict[str, list[float]]) -> str:
 
 def fusion_sweep(run: Path, metric: str) -> list[tuple[float, float]]:
     """The val score at each weight of the local stream, from a finished run's saved logits."""
+    if metric not in ("accuracy", "mean_class_accuracy"):
+        return []
     table = pq.read_table(run / "predictions-val.parquet")
     streams = {name for name in table.column_names if name.endswith("_logits")}
-    if streams != {"local_logits", "global_logits"} or metric not in ("accuracy", "mean_class_accuracy"):
+    if streams != {"local_logits", "global_logits"}:
         return []
     classes = [column.name for column in table["local_logits"].type]
     labels = np.array([classes.index(name) for name in table["label"].to_pylist()])

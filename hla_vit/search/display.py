@@ -16,8 +16,11 @@ from hla_vit.search.journal import Journal, Trial
 from hla_vit.search.status import Status
 from hla_vit.text import percent
 
+_WINNER = "#e8890c"
+_NAMED = ("#1f6fb4", "#2a9d62", "#17a2b8")
+"""For the curves of the runners-up."""
 _COLOURS = {
-    Status.FINISHED: "#1f6fb4",
+    Status.FINISHED: "#7fa8cf",
     Status.STOPPED: "#9aa3ad",
     Status.DIVERGED: "#d1402f",
     Status.FAILED: "#7a3fa0",
@@ -124,33 +127,41 @@ def _in_percent(points: Sequence[tuple[float, float]]) -> list[tuple[float, floa
     return [(x, 100 * score) for x, score in points]
 
 
+def _curves(findings: Findings) -> list[Series]:
+    """The leaders by name and on top. The other trials are told apart by their status."""
+    best = findings.best
+    finished = [trial for trial in findings.trials if trial.status is Status.FINISHED and trial is not best]
+    named = list(zip(sorted(finished, key=lambda trial: -trial.score), _NAMED, strict=False))
+    others = [t for t in findings.trials if t is not best and all(t is not leader for leader, _ in named)]
+    curves = []
+    for word, colour, group in _by_status(others):
+        label = group[0].name + f" ({word})" if len(group) == 1 else f"{len(group)} {word}"
+        curves += [Series(_in_percent(t.curve), label if t is group[0] else "", colour) for t in group]
+    curves += [Series(_in_percent(trial.curve), trial.name, colour) for trial, colour in reversed(named)]
+    return [*curves, Series(_in_percent(best.curve), f"{best.name} (best)", _WINNER)]
+
+
+def _scatter(findings: Findings, name: str, axis: str) -> Chart:
+    best = findings.best
+    groups = [*_by_status([trial for trial in findings.trials if trial is not best])]
+    groups.append((f"{best.name} (best)", _WINNER, [best]))
+    series = [
+        Series([(_position(t.changes[name]), 100 * t.score) for t in group], label, colour, joined=False)
+        for label, colour, group in groups
+    ]
+    return Chart(name, axis, series, findings.is_logarithmic[name])
+
+
 def write_search_report(findings: Findings) -> None:
     trials, axis = findings.trials, f"val {findings.metric.replace('_', ' ')} (%)"
-    curves = [
-        Series(_in_percent(trial.curve), word if trial is group[0] else "", colour)
-        for word, colour, group in _by_status(trials)
-        for trial in group
-    ]
-    scatters = [
-        Chart(
-            name,
-            axis,
-            [
-                Series(
-                    [(_position(t.changes[name]), 100 * t.score) for t in group], word, colour, joined=False
-                )
-                for word, colour, group in _by_status(trials)
-            ],
-            logarithmic,
-        )
-        for name, logarithmic in findings.is_logarithmic.items()
-    ]
+    curves = Chart("step", axis, _curves(findings))
+    scatters = [_scatter(findings, name, axis) for name in findings.is_logarithmic]
     rungs = ", ".join(f"{rung:.0%}" for rung in findings.rungs)
     sections = [
         Section("Result", findings.lines()),
         Section(
             "Learning curves",
-            [f"Rungs lie at {rungs} of a trial's steps." if rungs else "", Chart("step", axis, curves)],
+            [f"Rungs lie at {rungs} of a trial's steps." if rungs else "", curves],
         ),
         Section(
             "Score against each setting",
@@ -163,8 +174,9 @@ def write_search_report(findings: Findings) -> None:
             Section("Reruns on fresh seeds", [Table(["settings", "seeds", f"{axis} ± s.d."], rows)])
         )
     if findings.fusion:
-        sweep = Series(_in_percent(findings.fusion))
-        sections.append(Section("Fusion weight", [Chart("weight of the local stream", axis, [sweep])]))
+        series = [Series(_in_percent(findings.fusion))]
+        chart = Chart("weight of the local stream", axis, series)
+        sections.append(Section("Fusion weight", [chart]))
     faults = [f"{trial.name}: {trial.message}" for trial in trials if trial.message]
     sections.append(Section("Trials", [trial_table(trials, list(findings.is_logarithmic)), *faults]))
     write_page(findings.folder / "report.html", f"Search: {findings.folder.name}", sections)

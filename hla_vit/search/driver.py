@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from hla_vit import plugins
-from hla_vit.config import Config, override, portable, to_yaml
+from hla_vit.config import Config, override, to_yaml
 from hla_vit.errors import UserError
 from hla_vit.files import write_text
 from hla_vit.search import worker
@@ -22,6 +22,7 @@ from hla_vit.search.resources import Allocation
 from hla_vit.search.status import Status
 from hla_vit.speed.compiling import RUNS_VARIABLE
 from hla_vit.text import without_secrets
+from hla_vit.training.run_folder import shared_form
 
 MAX_RESTARTS = 2
 # Ray's daemons have a private home, or were started by someone else. A trial needs the user's settings.
@@ -62,8 +63,11 @@ def _trial_environment(work: Work, allocation: Allocation) -> dict[str, str]:
 
     config = work.config
     environment = {name: value for name, value in os.environ.items() if name.startswith(_INHERITED)}
-    if config.data and "://" in config.data:
-        environment[URL_VARIABLE] = with_secrets(config.data)
+    urls = [with_secrets(location) for location in config.locations if "://" in location]
+    if signed := [url for url in urls if url != without_secrets(url)]:
+        if len(signed) > 1:
+            raise UserError("Trials can be given only one URL with a key. Copy the other packs to a folder.")
+        environment[URL_VARIABLE] = signed[0]
     if allocation.gpus:  # On a CPU, a trial must decide as `train` would, for best.yaml to repeat it exactly.
         environment[RUNS_VARIABLE] = str(-(-work.expected_trials // allocation.concurrent_trials))
     else:
@@ -110,12 +114,10 @@ class JournalQueue:
     def _config_of(self, trial: Trial) -> Config:
         shared = self.work.config
         changes: dict[str, Any] = {"out": str(self.journal.run_folder(trial))}
-        if shared.data and "://" in shared.data:
-            changes["data"] = without_secrets(shared.data)
         if not self.allocation.gpus and not shared.train.threads:
             # Threads decide a CPU run's last bits, so the trial's config records them.
             changes["train.threads"] = self.allocation.cpus // self.allocation.ranks
-        return portable(override(shared, changes | trial.changes))
+        return shared_form(override(shared, changes | trial.changes))
 
     def on_report(self, trial_id: str, report: dict[str, Any]) -> bool:
         trial = self.running.get(trial_id)

@@ -1,4 +1,4 @@
-"""The rule for the output folder of a search or grid: it replaces only files whose content is ours."""
+"""The rule for the output folder of a search or sweep: it replaces only files whose content is ours."""
 
 import os
 import re
@@ -7,12 +7,13 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
+from hla_vit.comparison.runs import JOURNAL_FILE
+from hla_vit.comparison.tables import TABLE_FILES, starts_with
 from hla_vit.errors import UserError, some
 from hla_vit.files import read_json
 from hla_vit.outputs import check_folder, check_ours
 from hla_vit.report.page import is_our_page
 
-JOURNAL_FILE = "journal.json"
 _TRIAL_NAME = re.compile(r"trial-\d+|.*-seed\d+")
 
 
@@ -22,22 +23,13 @@ def is_journal(path: Path) -> bool:
     return isinstance(record["format"], int) and isinstance(record["identity"], dict) and "seconds" in record
 
 
-def _starts_with(pattern: str) -> Callable[[Path], bool]:
-    def matches(path: Path) -> bool:
-        with path.open(encoding="utf-8") as file:
-            return bool(re.match(pattern, file.readline(1000)))
-
-    return matches
-
-
 RESULTS: dict[str, Callable[[Path], bool]] = {
     "report.html": is_our_page,
-    "best.yaml": _starts_with(r"# trial-\d+: val \w+ \S+ on \d+ ranks?\.\n"),
+    "best.yaml": starts_with(r"# trial-\d+: val \w+ \S+ on \d+ ranks?\.\n"),
     "trials.parquet": lambda path: (
         {"trial", "reruns", "total_steps", "curve"} <= set(pq.read_schema(path).names)
     ),
-    "tables.md": _starts_with(r"# HLA-ViT's experiments on "),
-    "tables.tex": _starts_with(r"% Needs \\usepackage\{booktabs\}\.\n"),
+    **TABLE_FILES,
 }
 
 

@@ -1,4 +1,4 @@
-"""Everything that a search or grid must remember, in one JSON file that is replaced whole."""
+"""Everything that a search or sweep must remember, in one JSON file that is replaced whole."""
 
 import dataclasses
 import json
@@ -10,10 +10,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from hla_vit.comparison.runs import JOURNAL_FILE
 from hla_vit.config import differences
 from hla_vit.errors import UserError
 from hla_vit.files import read_json, sole_writer, write_json, write_text
-from hla_vit.search.folder import JOURNAL_FILE, check_trial_folders, check_writable
+from hla_vit.search.folder import check_trial_folders, check_writable
 from hla_vit.search.status import Status
 
 FORMAT = 1

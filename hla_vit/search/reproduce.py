@@ -1,109 +1,68 @@
-"""Runs the paper's experiments as grids over seeds, and sets the results beside the paper's."""
+"""The paper's experiments as a sweep, with the results beside the paper's."""
 
 from collections.abc import Sequence
 from statistics import mean
 from typing import Any
 
-from hla_vit.config import Config, flatten
+from hla_vit.comparison import tables
+from hla_vit.comparison.rows import compare
+from hla_vit.comparison.runs import Run, read_run
+from hla_vit.config import Config
 from hla_vit.errors import UserError
 from hla_vit.evaluation.metrics import wilson_interval
-from hla_vit.files import read_json, write_text
 from hla_vit.packing.summary import TITLES
-from hla_vit.report.page import Chart, Section, Series, Table, as_latex, as_markdown, write_page
-from hla_vit.search import driver
-from hla_vit.search.cluster import connected
-from hla_vit.search.conclusions import mean_and_spread, verdict
-from hla_vit.search.display import live_trials
-from hla_vit.search.journal import Journal, Trial, opened_journal
+from hla_vit.report.page import Part, Section, Table
+from hla_vit.search.conclusions import mean_and_spread
+from hla_vit.search.journal import Journal
 from hla_vit.search.paper import EXPERIMENTS, RECALLS, Row
 from hla_vit.search.resources import Resources
 from hla_vit.search.status import Status
 from hla_vit.search.study import Study
-from hla_vit.training.objective import training_flop
+from hla_vit.search.sweep import Sweep
 
 Result = dict[str, Any]
 
 
 class Reproduction:
     def __init__(self, config: Config, experiments: Sequence[str], seeds: int) -> None:
+        if config.train.folds or not config.model.has_classes:
+            raise UserError(
+                "The paper's tables score classes on a pack's own splits. Drop train.folds and "
+                "model.predicts, or use `hla-vit sweep`."
+            )
         self.study = Study(config)
         self.experiments = list(dict.fromkeys(experiments))
-        self.seeds = [(config.seed + offset) % 2**32 for offset in range(seeds)]
         self.dataset = self.study.pack.manifest["dataset"]
         self.split = "test" if config.eval.test and self.study.pack.count("test") else "val"
-        rows = [row for name in self.experiments for row in EXPERIMENTS[name][1]]
-        self.study.check_can_vary(
-            (setting for row in rows for setting in row.changes.items()),
-            "Drop it, or choose other experiments with --only.",
-        )
-        self.trials = {trial.name: trial for row in rows for trial in self._trials_of(row)}
-
-    def _trials_of(self, row: Row) -> list[Trial]:
-        """Named by what they change, so that tables which share a configuration share its runs."""
-        shared = flatten(self.study.config)
-        changes = {name: value for name, value in row.changes.items() if value != shared[name]}
-        stem = (
-            "-".join(f"{name.partition('.')[2]}={value}".lower() for name, value in changes.items())
-            or "default"
-        )
-        return [self.study.trial(f"{stem}-seed{seed}", changes | {"seed": seed}) for seed in self.seeds]
+        combinations = [row.changes for name in self.experiments for row in EXPERIMENTS[name][1]]
+        self.sweep = Sweep(self.study, "reproduce", combinations, seeds)
 
     def plan(self) -> list[str]:
-        study, runs = self.study, len(self.trials)
-        steps = sum(trial.total_steps for trial in self.trials.values())
-        images = steps * study.config.train.batch_size
-        size = 4 * sum(parameter.numel() for parameter in study.network.parameters())
-        return [
-            *(
-                f"{title} ({len(rows)} x {len(self.seeds)} seeds)"
-                for title, rows in map(EXPERIMENTS.__getitem__, self.experiments)
-            ),
-            f"{runs} distinct runs of '{study.config.preset}': {steps:,} steps, {images:,} images, about "
-            f"{images * training_flop(study.network) / 1e15:,.2f} PFLOP and {runs * size / 1e9:.2f} GB of "
-            f"models. At 1,000 images/s that is {images / 3.6e6:,.1f} device-hours.",
-        ]
+        experiments = [EXPERIMENTS[name] for name in self.experiments]
+        lines = [f"{title} ({len(rows)} x {len(self.sweep.seeds)} seeds)" for title, rows in experiments]
+        return [*lines, self.sweep.cost()]
 
     def run(self, resources: Resources) -> list[Section]:
-        study = self.study
-        with opened_journal(study.config.run_folder, study.identity("reproduce")) as journal:
-            trials = [journal.add(trial) for trial in self.trials.values()]
-            if any(not trial.status.has_ended for trial in trials):
-                with connected(resources) as allocation, live_trials(journal, []) as show:
-                    driver.run(
-                        driver.Work(
-                            journal,
-                            study.config,
-                            f"val_{study.metric}",
-                            iter(trials),
-                            show,
-                            expected_trials=len(trials),
-                        ),
-                        allocation,
-                    )
+        with self.sweep.finished(resources) as journal:
             sections = self._sections(journal)
-            title = f"HLA-ViT's experiments on {TITLES.get(self.dataset, study.pack.folder.name)}"
-            write_page(journal.folder / "report.html", title, sections)
-            write_text(journal.folder / "tables.md", as_markdown(title, sections))
-            write_text(journal.folder / "tables.tex", as_latex(sections))
+            title = f"HLA-ViT's experiments on {TITLES.get(self.dataset, self.study.pack.folder.name)}"
+            tables.write_tables(journal.folder, title, sections)
         return sections
 
-    def _results(self, journal: Journal, row: Row) -> list[Result]:
-        trials = [
-            journal.trials[trial.name] for trial in self._trials_of(row) if trial.name in journal.trials
-        ]
-        return [
-            read_json(journal.run_folder(t) / "result.json") for t in trials if t.status is Status.FINISHED
-        ]
+    def _runs(self, journal: Journal, row: Row) -> list[Run]:
+        trials = [journal.trials.get(trial.name, trial) for trial in self.sweep.trials_of(row.changes)]
+        return [read_run(journal.run_folder(t), row.label) for t in trials if t.status is Status.FINISHED]
 
     def _sections(self, journal: Journal) -> list[Section]:
         sections, examples = [], []
         for name, (title, rows) in EXPERIMENTS.items():
-            results = [self._results(journal, row) for row in rows]
+            found = [self._runs(journal, row) for row in rows]
+            results = [[run.result for run in runs] for runs in found]
             # Tables that an earlier command completed stay in the report.
             if any(results) and (name in self.experiments or all(results)):
                 examples += [runs[0] for runs in results if runs]
                 parts = self._by_class(results[0]) if name == "table3" else self._accuracies(rows, results)
-                sections.append(Section(title, parts))
+                sections.append(Section(title, [*parts, *self._differences(found)]))
         faults = [
             f"{t.name} {t.status}: {t.message}"
             for t in journal.trials.values()
@@ -120,6 +79,7 @@ class Reproduction:
             f"Scores are percentages on {self.split}, as the mean ± standard deviation over seeds. The "
             "interval is the 95% range that sampling the images alone allows. Each run's weights were "
             "chosen on val; the paper chose λ and depth on test, and reports single runs.",
+            "Differences are tested on the same images, allowing for the seeds and for every pair of rows.",
             examples[0]["data"]["official_counts"] or "The paper has no figures for this dataset.",
             f"Each run took {examples[0]['steps']:,} steps; the paper doesn't say how long it trained.",
             f"Settings: {'; '.join(shared)}.",
@@ -135,7 +95,7 @@ class Reproduction:
         )
         return [mean_and_spread(scores), interval, "n/a" if reported is None else f"{reported:g}"]
 
-    def _accuracies(self, rows: list[Row], results: list[list[Result]]) -> list[str | Table | Chart]:
+    def _accuracies(self, rows: list[Row], results: list[list[Result]]) -> list[Part]:
         count, cells, scores = self.study.pack.count(self.split), [], {}
         for row, runs in zip(rows, results, strict=True):
             scores[row.label] = [run[self.split]["accuracy"] for run in runs]
@@ -148,18 +108,17 @@ class Reproduction:
                     *self._cells(scores[row.label], count, row.reported.get(self.dataset)),
                 ]
             )
-        parts: list[str | Table | Chart] = [
-            Table(["", "seeds", "val", self.split, "interval", "paper"], cells)
-        ]
-        if len(rows) > 1:
-            points = [(label, 100 * score) for label, runs in scores.items() for score in runs]
-            parts += [
-                verdict(scores),
-                Chart("", f"{self.split} accuracy of each seed (%)", [Series(points, joined=False)]),
-            ]
-        return parts
+        return [Table(["", "seeds", "val", self.split, "interval", "paper"], cells)]
 
-    def _by_class(self, runs: list[Result]) -> list[str | Table | Chart]:
+    def _differences(self, found: list[list[Run]]) -> list[Part]:
+        comparison = compare([run for runs in found for run in runs], self.split)
+        if not comparison.pairs:
+            return []
+        for row in comparison.rows:
+            row.name = row.runs[0].source
+        return [tables.verdict(comparison), tables.pair_table(comparison), tables.score_chart(comparison, "")]
+
+    def _by_class(self, runs: list[Result]) -> list[Part]:
         reported, cells = RECALLS.get(self.dataset, {}), []
         for name, first in runs[0][self.split]["per_class"].items():
             recalls = [run[self.split]["per_class"][name]["recall"] for run in runs]

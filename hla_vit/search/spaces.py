@@ -13,7 +13,10 @@ from hla_vit.errors import UserError, first_line
 from hla_vit.yaml_files import read_yaml
 
 Space = dict[str, BaseDistribution]
-_FIXED = ("data", "out", "preset", "eval.test", "eval.best_on_test", "eval.select", "train.include_val")
+FIXED = (
+    *("data", "out", "preset", "train.folds", "train.fold", "train.include_val"),
+    *("eval.test", "eval.best_on_test", "eval.select"),
+)
 _RANGE_KEYS = {"low", "high", "log", "step"}
 _FORM = "Write `train.lr: {low: 1e-5, high: 1e-3, log: true}` or `model.depth: [2, 4, 8]`."
 # Each of these settings has an effect only while another has a certain value.
@@ -21,6 +24,7 @@ _NEEDS: dict[str, dict[str, object]] = {
     **{f"model.{name}": {"model.vit": True} for name in ("depth", "width", "heads", "mlp_ratio")},
     "model.lambda_local": {"model.vit": True, "model.local_attention": True},
     "model.weights": {"model.init": None},
+    "train.affect_weight": {"model.predicts": "both"},
     "train.epochs": {"train.max_steps": None},
     "train.lr_decay": {"train.schedule": "exponential"},
 }
@@ -51,20 +55,20 @@ def read_space(path: Path, config: Config) -> Space:
     if not isinstance(entries, dict) or not entries:
         raise UserError(f"{path} names no settings. {_FORM}")
     space: Space = {}
-    for name, entry in _dotted(entries):
+    for name, entry in dotted(entries):
         if name in space:
             raise UserError(f"{path} gives {name} twice. Keep one of the two entries.")
         space[name] = _distribution(name, entry, config)
-    _check_each_has_an_effect(space, config)
+    check_each_has_an_effect(space, config)
     return space
 
 
-def _dotted(entries: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def dotted(entries: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Sections may be nested to any depth."""
     for name, entry in entries.items():
         is_range = isinstance(entry, dict) and not entry.keys().isdisjoint(("low", "high"))
         if isinstance(entry, dict) and entry and not is_range:
-            yield from _dotted(entry, f"{prefix}{name}.")
+            yield from dotted(entry, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", entry
 
@@ -74,7 +78,7 @@ def _distribution(name: str, entry: object, config: Config) -> BaseDistribution:
         """In the setting's own type, and as the journal will store it."""
         return json.loads(json.dumps(flatten(override(config, {name: value})).get(name, value)))
 
-    if name in _FIXED:
+    if name in FIXED:
         raise UserError(f"{name} must be the same in all trials. Remove it from the space.")
     if isinstance(entry, list) and entry:
         choices = [checked(value) for value in entry]
@@ -98,12 +102,17 @@ def _distribution(name: str, entry: object, config: Config) -> BaseDistribution:
         raise UserError(f"The range of {name} is wrong: {first_line(error)} {_FORM}") from error
 
 
-def _check_each_has_an_effect(space: Space, config: Config) -> None:
+def unmet_needs(name: str, settings: dict[str, Any]) -> dict[str, object]:
+    """The values that other settings would need for this one to have an effect."""
+    return {other: needed for other, needed in _NEEDS.get(name, {}).items() if settings[other] != needed}
+
+
+def check_each_has_an_effect(varied: Collection[str], config: Config, what: str = "space") -> None:
     shared = flatten(config)
-    for name in space:
-        for other, needed in _NEEDS.get(name, {}).items():
-            if other not in space and shared[other] != needed:
+    for name in varied:
+        for other, needed in unmet_needs(name, shared).items():
+            if other not in varied:
                 raise UserError(
-                    f"The space varies {name}, which has no effect while {other} is {shared[other]}. "
-                    f"Remove it from the space, or pass --{other} {json.dumps(needed)}."
+                    f"The {what} varies {name}, which has no effect while {other} is {shared[other]}. "
+                    f"Remove it from the {what}, or pass --{other} {json.dumps(needed)}."
                 )

@@ -70,7 +70,7 @@ def run_trials(
         search_alg=ConcurrencyLimiter(_QueueSearcher(queue), allocation.concurrent_trials),
         scheduler=_QueueScheduler(queue),
         num_samples=-1,
-        reuse_actors=True,  # An actor only watches a trainer, so it carries nothing over.
+        reuse_actors=True,  # An actor keeps only its fork server, which has never trained.
         resources_per_trial={"cpu": allocation.cpus, "gpu": allocation.gpus},
         time_budget_s=time_budget_s,
         storage_path=str(storage),

@@ -68,7 +68,7 @@ class Search:
         values = {name: spaces.outer_values(distribution) for name, distribution in self.space.items()}
         if options.space:
             self.study.check_can_vary(
-                ((name, value) for name in values for value in values[name]), "Remove it from the space."
+                ({name: value} for name in values for value in values[name]), "Remove it from the space."
             )
         self.asha = Asha(max(values.get("train.warmup", [config.train.warmup])))
 

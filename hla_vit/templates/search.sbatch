@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # sbatch launch/search.sbatch --data PACK --out FOLDER [options]
-# With `reproduce` as its first argument, it runs the paper's experiments instead.
+# With `sweep` or `reproduce` as its first argument, it runs that command instead of a search.
 # Submit from a shared folder, with hla-vit's environment active. Edit only these resources:
 #SBATCH --nodes=2
 #SBATCH --gpus-per-node=8
@@ -19,7 +19,7 @@ if ! command -v hla-vit >/dev/null; then
   exit 1
 fi
 command=search
-[[ ${1:-} == reproduce ]] && command=$1 && shift
+[[ ${1:-} =~ ^(search|sweep|reproduce)$ ]] && command=$1 && shift
 
 # Ray runs the code of whoever reaches its ports. The token travels only in this job's environment.
 RAY_AUTH_TOKEN=$(python3 -c 'import secrets; print(secrets.token_hex(32))')
