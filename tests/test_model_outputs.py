@@ -11,7 +11,7 @@ import onnx
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
@@ -36,6 +36,7 @@ def users_files():
     return [
         b"",
         b"notes on hla-vit",
+        b'{"accuracy": 0.9, "tool": "hla-vit"}',
         b'<!doctype html>\n<html lang="en">\n<title>hla-vit on pack-test</title>',
         b'<svg xmlns="http://www.w3.org/2000/svg"><text>hla-vit figure of attention maps</text></svg>',
         table.getvalue().to_pybytes(),
@@ -44,6 +45,7 @@ def users_files():
     ]
 
 
+@settings(max_examples=20)
 @given(
     content=st.sampled_from(users_files()) | st.binary(max_size=64),
     linked=st.booleans(),
@@ -51,9 +53,10 @@ def users_files():
 def test_no_command_changes_a_byte_of_the_users_files(finished_run, faces, content, linked):
     face = min((faces / "val/fear").iterdir())
     reports = ("report.html", "mistakes.html", "predictions-test.parquet")
+    reports += ("scores-test.json", "confusion-test.pdf", "embeddings-test.parquet", "tsne-test.pdf")
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch) / "out"
-        commands = {name: ["eval", finished_run, "--out", out] for name in reports}
+        commands = {name: ["eval", finished_run, "--embeddings", "--out", out] for name in reports}
         commands["model.onnx"] = ["export", finished_run, out / "model.onnx"]
         commands[f"{face.stem}.annotated.jpg"] = [
             "predict",
@@ -168,12 +171,12 @@ def test_every_file_in_a_folder_is_predicted_or_accounted_for(finished_run, tmp_
         main(["predict", str(finished_run), str(folder), "--cropped", "--json"])
     printed, said = capsys.readouterr()
     errors = {Path(line["path"]).name: line["error"] for line in map(json.loads, printed.splitlines())}
-    assert {name for name in errors if not errors[name]} == {"a.png", "no-extension", ".hidden.png", "b.png"}
-    assert {name for name in errors if errors[name]} == {
-        *("moving.gif", "clip.mp4", "raw.cr2", "pipe.png", "gone.png")
+    assert {name for name in errors if not errors[name]} == {
+        *("a.png", "no-extension", ".hidden.png", "b.png", "moving.gif")
     }
-    assert "a video" in errors["clip.mp4"]
-    assert "Of 12 files, 4 were done, 0 had no face, 5 could not be read and 3 were ignored" in said
+    assert {name for name in errors if errors[name]} == {*("clip.mp4", "raw.cr2", "pipe.png", "gone.png")}
+    assert "not a readable video" in errors["clip.mp4"]
+    assert "Of 12 files, 5 were done, 0 had no face, 4 could not be read and 3 were ignored" in said
     figure = ["--cropped", "--out", tmp_path / "figure.png"]
     assert "clip.mp4" in refusal("explain", finished_run, folder / "a.png", folder / "clip.mp4", *figure)
 

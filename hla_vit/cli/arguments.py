@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
@@ -75,7 +76,7 @@ class Parser(argparse.ArgumentParser):
             self.error(f"{flag} applies only with {needed}, so add that or remove {flag}")
 
     def add_model(self) -> None:
-        self.add_argument("run", help="a finished run, a model folder or a Hugging Face id")
+        self.add_argument("run", help="a run, a model folder or a Hugging Face id")
 
     def add_photos(self) -> None:
         self.add_argument("images", nargs="+", metavar="IMAGE_OR_FOLDER")
@@ -95,6 +96,15 @@ class Parser(argparse.ArgumentParser):
             default="auto",
             help="auto: the 16-bit type that the hardware accelerates, else fp32",
         )
+
+
+def positive_number(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"'{text}' is not a number above 0, such as 5 or 0.5")
 
 
 def positive(text: str) -> int:

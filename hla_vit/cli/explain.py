@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hla_vit.cli.arguments import Parser
-from hla_vit.cli.predict import account_for
+from hla_vit.cli.predict import account_for, say_if_unfinished
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -37,6 +37,8 @@ def run(arguments: Sequence[str]) -> None:
     check_apart(options.out, [*map(hub.model_folder, runs), *images, *photos.links])
     check_figure_path(options.out)
     predictors = [Predictor(name, detector=options.detector) for name in runs]
+    for predictor in predictors:
+        say_if_unfinished(predictor.model)
     failures = draw_figure(predictors, photos.paths, options.cropped, options.out)
     for failure in failures:
         say(f"{failure.path}: {failure.error}")

@@ -1,24 +1,24 @@
-import csv
-import dataclasses
-import json
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hla_vit.cli.arguments import Parser, positive
+from hla_vit.cli.arguments import Parser, positive, positive_number
 from hla_vit.errors import UserError, some
-from hla_vit.text import percent, printable, spreadsheet_text
+from hla_vit.text import printable
 
 if TYPE_CHECKING:
     from hla_vit.inference.photos import Photos
     from hla_vit.inference.predictor import Prediction
+    from hla_vit.model.saved import TrainedModel
 
 
 def run(arguments: Sequence[str]) -> None:
     parser = Parser(
-        "predict", "A box is left, top, width and height. Exits with 1 if any file was unreadable."
+        "predict",
+        "Videos may stand among the images. A box is left, top, width and height. "
+        "Exits with 1 if any file was unreadable.",
     )
     parser.add_model()
     parser.add_photos()
@@ -26,46 +26,67 @@ def run(arguments: Sequence[str]) -> None:
     forms.add_argument("--json", action="store_true", help="print a JSON line for each face")
     forms.add_argument("--csv", action="store_true", help="print a CSV row for each face")
     parser.add_argument(
-        "--annotate", type=Path, metavar="DIR", help="also write the photos with their labels"
+        "--annotate", type=Path, metavar="DIR", help="also write the photos and videos with their labels"
+    )
+    parser.add_argument(
+        "--fps", type=positive_number, metavar="N", help="frames to take from each second of a video (all)"
+    )
+    parser.add_argument(
+        "--embeddings", action="store_true", help="add each face's features to --json or --csv"
     )
     parser.add_argument("--batch-size", type=positive, metavar="N")
     parser.add_precision()
     options = parser.parse_intermixed_args(arguments)
+    if options.embeddings and not (options.json or options.csv):
+        parser.error("--embeddings applies only with --json or --csv, so add one of those")
 
     from hla_vit import hardware, hub
-    from hla_vit.inference.annotate import annotate, annotation_paths
+    from hla_vit.inference import printing
+    from hla_vit.inference.annotate import annotated, annotation_paths
     from hla_vit.inference.photos import find_photos
     from hla_vit.inference.predictor import Predictor
+    from hla_vit.inference.video import is_video
     from hla_vit.outputs import check_apart
 
     photos, copies = find_photos(options.images), {}
+    videos = set(filter(is_video, photos.paths))
+    if options.fps and not videos:
+        parser.error("--fps applies only to videos, and none of these files is one, so remove it")
     if options.annotate:
         inputs = [hub.model_folder(options.run), *options.images, *photos.links, options.detector]
         check_apart(options.annotate, filter(None, inputs))
-        copies = annotation_paths(photos.paths, options.annotate)
+        copies = annotation_paths(photos.paths, options.annotate, videos)
     predictor = Predictor(options.run, precision=options.precision, detector=options.detector)
+    say_if_unfinished(predictor.model)
     if predictor.device.type == "cpu":
         hardware.tune_process(predictor.device)
     failures: list[Prediction] = []
 
     def predictions() -> Iterator["Prediction"]:
-        stream = predictor.stream(photos.paths, options.cropped, options.batch_size)
+        stream = predictor.stream(
+            photos.paths, options.cropped, options.batch_size, options.fps, options.embeddings
+        )
         for index, group in groupby(stream, lambda prediction: prediction.index):
-            found = list(group)
-            if found[0].error:
-                failures.append(found[0])
-            if options.annotate and not found[0].is_unreadable:
-                annotate(found, copies[photos.paths[index]])
-            yield from found
+            has_face = False
+            for each in annotated(group, copies[photos.paths[index]], options.fps) if copies else group:
+                has_face = has_face or not each.error
+                yield each
+            if each.is_unreadable or not has_face:  # Damage is a video's last row.
+                failures.append(each)
 
+    columns = printing.Columns(predictor.classes, predictor.has_affect, bool(videos), options.embeddings)
     if options.json:
-        for prediction in predictions():
-            print(json.dumps(dataclasses.asdict(prediction)))
+        printing.print_json(predictions(), columns)
     elif options.csv:
-        _print_csv(predictions(), predictor.classes)
+        printing.print_csv(predictions(), columns, predictor.embedding_size if options.embeddings else 0)
     else:
-        _print_table(predictions())
+        printing.print_table(predictions(), columns)
     account_for(photos, failures)
+
+
+def say_if_unfinished(model: "TrainedModel") -> None:
+    if model.unfinished:
+        print(printable(model.unfinished), file=sys.stderr)
 
 
 def account_for(photos: "Photos", failures: Sequence["Prediction"]) -> None:
@@ -84,26 +105,3 @@ def account_for(photos: "Photos", failures: Sequence["Prediction"]) -> None:
         raise UserError(
             f"Could not read {len(unreadable):,} of the files ({some(unreadable)}). The rest were done."
         )
-
-
-def _print_csv(predictions: Iterable["Prediction"], classes: list[str]) -> None:
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(
-        map(spreadsheet_text, ["path", "left", "top", "width", "height", "label", *classes, "error"])
-    )
-    for each in predictions:
-        path, label, error = (spreadsheet_text(text or "") for text in (each.path, each.label, each.error))
-        probabilities = each.probabilities.values() if each.probabilities else [""] * len(classes)
-        writer.writerow([path, *(each.box or [""] * 4), label, *probabilities, error])
-
-
-def _print_table(predictions: Iterable["Prediction"]) -> None:
-    from hla_vit.report import console
-
-    rows = (
-        [each.path, " ".join(map(str, each.box)), each.label, percent(max(each.probabilities.values()))]
-        if each.box and each.probabilities
-        else [each.path, "", each.error, ""]
-        for each in predictions
-    )
-    console.console().print(console.table(["path", "box", "label", "probability"], rows, left=3))

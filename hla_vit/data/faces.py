@@ -1,4 +1,4 @@
-"""Finds faces with OpenCV's YuNet, and frames them as a dataset's images are framed."""
+"""Finds faces with YuNet, and frames them as a dataset's images are framed."""
 
 from collections.abc import Iterable
 from functools import cache
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from hla_vit import hub
 from hla_vit.data.images import BadImage, Box
@@ -83,29 +83,22 @@ def detector_file(given: str | None, to_do_without: str = "pass --cropped") -> P
 
 @cache
 def _network(file: Path) -> Any:
-    import cv2
+    from hla_vit.data.yunet import YuNet
 
-    cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
     try:
-        return cv2.FaceDetectorYN.create(str(file), "", (320, 320), _MIN_SCORE)
-    except (cv2.error, SystemError) as error:
+        return YuNet(file)
+    except Exception as error:  # protobuf and onnxruntime each have types of their own.
         raise UserError(f"{file} is not a YuNet model. Give the path of {FILE}.") from error
 
 
 def _detect_at(image: Image.Image, side: int, margin: int, file: Path) -> list[Face]:
     size = tuple(max(1, round(edge * side / max(image.size))) for edge in image.size)
     scaled = image.resize((size[0], size[1]), Image.Resampling.BILINEAR, reducing_gap=2)
-    canvas = ImageOps.expand(scaled.convert("RGB"), margin)
-    network = _network(file)
-    network.setInputSize(canvas.size)
-    rows = network.detect(np.asarray(canvas)[..., ::-1].copy())[1]
-    faces = []
-    for row in () if rows is None else rows[np.isfinite(rows).all(1)].astype(float):
-        points = (
-            (np.vstack([row[:2], row[:2] + row[2:4], row[4:14].reshape(5, 2)]) - margin) * image.size / size
-        )
-        faces.append(Face(tuple(points[:2].ravel().tolist()), points[2:], row[14]))
-    return faces
+    points, scores = _network(file).detect(scaled, margin, _MIN_SCORE)
+    return [
+        Face(tuple(each[:2].ravel().tolist()), each[2:], score)
+        for each, score in zip(points * image.size / size, scores, strict=True)
+    ]
 
 
 def _close_up(image: Image.Image, file: Path) -> list[Face]:

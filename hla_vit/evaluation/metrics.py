@@ -9,6 +9,7 @@ import numpy as np
 from hla_vit import registry
 from hla_vit.registry import register
 
+AFFECT = ("valence", "arousal")
 _CALIBRATION_BINS = 10
 
 
@@ -57,13 +58,46 @@ def mean_class_accuracy(probabilities: np.ndarray, labels: np.ndarray) -> float:
     return float((hits[counts > 0] / counts[counts > 0]).mean())
 
 
-@register("metric", "macro_f1")
-def macro_f1(probabilities: np.ndarray, labels: np.ndarray) -> float:
-    """As in scikit-learn: the mean F1 of the classes that have images or predictions."""
+def _tallies(probabilities: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Hits, images and predictions of each class that has images or predictions, as in scikit-learn."""
     predicted, classes = probabilities.argmax(1), probabilities.shape[1]
     hits = np.bincount(labels, predicted == labels, classes)
-    totals = np.bincount(labels, minlength=classes) + np.bincount(predicted, minlength=classes)
-    return float((2 * hits[totals > 0] / totals[totals > 0]).mean())
+    images, predictions = np.bincount(labels, minlength=classes), np.bincount(predicted, minlength=classes)
+    return tuple(counts[images + predictions > 0] for counts in (hits, images, predictions))
+
+
+@register("metric", "macro_f1")
+def macro_f1(probabilities: np.ndarray, labels: np.ndarray) -> float:
+    hits, images, predictions = _tallies(probabilities, labels)
+    return float((2 * hits / (images + predictions)).mean())
+
+
+@register("metric", "macro_precision")
+def macro_precision(probabilities: np.ndarray, labels: np.ndarray) -> float:
+    """A class that is never predicted has a precision of 0."""
+    hits, _, predictions = _tallies(probabilities, labels)
+    return float((hits / predictions.clip(1)).mean())
+
+
+def concordance(predicted: np.ndarray, true: np.ndarray) -> float:
+    """Lin's concordance correlation coefficient (CCC). Two equal constants give 1."""
+    covariance = ((predicted - predicted.mean()) * (true - true.mean())).mean()
+    spread = predicted.var() + true.var() + (predicted.mean() - true.mean()) ** 2
+    return float(2 * covariance / spread) if spread else 1.0
+
+
+def affect_scores(predicted: np.ndarray, true: np.ndarray) -> dict[str, Any]:
+    """From (image, 2) arrays, on the images whose true values are not NaN."""
+    known = np.isfinite(true).all(1)
+    if not known.any():
+        return {name: {"rmse": None, "ccc": None} for name in AFFECT} | {"ccc": None, "count": 0}
+    axes = {
+        name: {"rmse": float(np.sqrt(((ours - theirs) ** 2).mean())), "ccc": concordance(ours, theirs)}
+        for name, ours, theirs in zip(
+            AFFECT, predicted[known].T.astype(float), true[known].T.astype(float), strict=True
+        )
+    }
+    return axes | {"ccc": sum(each["ccc"] for each in axes.values()) / len(axes), "count": int(known.sum())}
 
 
 def classification_scores(
@@ -78,7 +112,12 @@ def classification_scores(
         len(classes), -1
     )
     per_class = {
-        name: {"count": int(count), "recall": float(hits / count), "f1": float(2 * hits / (count + guesses))}
+        name: {
+            "count": int(count),
+            "precision": float(hits / max(1, guesses)),
+            "recall": float(hits / count),
+            "f1": float(2 * hits / (count + guesses)),
+        }
         for name, hits, count, guesses in zip(
             classes, confusion.diagonal(), confusion.sum(1), confusion.sum(0), strict=True
         )
@@ -86,6 +125,8 @@ def classification_scores(
     }
     return accuracy_of(predicted == labels) | {
         "mean_class_accuracy": mean_class_accuracy(probabilities, labels),
+        "macro_f1": macro_f1(probabilities, labels),
+        "macro_precision": macro_precision(probabilities, labels),
         "metrics": {
             name: float(
                 registry.build(

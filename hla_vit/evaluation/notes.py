@@ -26,7 +26,7 @@ def overlap_notes(model: TrainedModel, split: Split, overlap: dict[str, Any]) ->
     elif trained:
         notes.append(
             f"{trained:,} of these {total:,} images are copies of training images. They are included, as in "
-            "the run's own report, and the accuracy without them is given too."
+            "the run's own report."
         )
     for each in model.trained_on.sets:
         subject = "This model" if each is model.trained_on.sets[-1] else "The model that it started from"
@@ -63,8 +63,20 @@ def matching_notes(scores: dict[str, Any]) -> list[str]:
                 f"The model lacks {some(names, 20)}: {unmatched['images_left_out']:,} images are left out."
             )
         if names := unmatched["only_in_model"]:
-            notes.append(f"The data lack {some(names, 20)}: predicting that counts as a mistake.")
+            effect = "predicting that counts as a mistake, unless you pass --classes shared"
+            if unmatched["shared_only"]:
+                effect = "each prediction is the likeliest of the classes that both have"
+            notes.append(f"The data lack {some(names, 20)}: {effect}.")
     return notes
+
+
+def affect_notes(model: TrainedModel, scores: dict[str, Any]) -> list[str]:
+    config = model.network.config
+    if config.has_affect and not scores.get("affect", {}).get("count"):
+        return ["These images have no valence or arousal, so the model's are not scored."]
+    if config.has_classes and "accuracy" not in scores:
+        return ["These images have none of the model's classes, so only valence and arousal are scored."]
+    return []
 
 
 def pixel_notes(model: TrainedModel, pack: Pack) -> list[str]:

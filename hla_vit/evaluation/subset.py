@@ -30,10 +30,9 @@ class _Finder:
     def __init__(self, split: Split) -> None:
         others = tuple(name for name in split.pack.manifest["counts"] if name not in split.names)
         self.count = len(split)
+        splits = [split, Split(split.pack, others)] if others else [split]
         self.sources: list[str] = [
-            source
-            for each in (split, Split(split.pack, others))
-            for source in each.columns("source")["source"].to_pylist()
+            source for each in splits for source in each.columns("source")["source"].to_pylist()
         ]
         self.parts = [_parts(source) for source in self.sources]
         self.folders = {folder for parts in self.parts for folder in parts[:-1]}
@@ -84,8 +83,8 @@ def listed_rows(path: Path, split: Split) -> tuple[np.ndarray, dict[str, Any]]:
     if not rows:
         raise UserError(
             f"None of the {len(entries):,} entries of {path} ({some(entries, 2)}) names an image of "
-            f"{split.names[0]} ({some(finder.sources[:2])}). Check that the list is for this dataset, "
-            "release and --split."
+            f"{' + '.join(split.names)} ({some(finder.sources[:2])}). Check that the list is for this "
+            "dataset, release and --split."
         )
     matched = len(entries) - len(unmatched)
     report = {"file": path.name, "entries": len(entries), "matched": matched, "unmatched": unmatched}

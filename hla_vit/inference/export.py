@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -16,13 +17,30 @@ from torch import Tensor, nn
 from hla_vit import __version__
 from hla_vit.data.transforms import prepare
 from hla_vit.errors import UserError, first_line
+from hla_vit.evaluation.metrics import AFFECT
+from hla_vit.evaluation.scoring import embedding_of, outputs_of, predicted_classes
 from hla_vit.files import replacing
 from hla_vit.inference.portable import OPSET, TRANSLATIONS, make_portable
-from hla_vit.model.network import stack_logits
+from hla_vit.model.network import HlaVit, Output
 from hla_vit.model.saved import TrainedModel
 from hla_vit.outputs import MARK, check_folder, check_ours
 
 TOLERANCE = 1e-3
+
+
+def output_names(model: TrainedModel, embeddings: bool) -> list[str]:
+    """Embeddings come only on request, since a program may expect the file to have a single output."""
+    config = model.network.config
+    wanted = {"probabilities": config.has_classes, "affect": config.has_affect, "embeddings": embeddings}
+    return [name for name, is_wanted in wanted.items() if is_wanted]
+
+
+def _result(network: HlaVit, outputs: dict[str, Output], name: str) -> Tensor:
+    """For `probabilities`, their logits."""
+    if name == "embeddings":
+        return embedding_of(outputs)
+    values: list[Any] = [each.affect if name == "affect" else each.logits for each in outputs.values()]
+    return network.fuse(torch.stack(values))
 
 
 class _Deployed(nn.Module):
@@ -31,28 +49,31 @@ class _Deployed(nn.Module):
     resizing: Tensor
     mirroring: Tensor
 
-    def __init__(self, model: TrainedModel) -> None:
+    def __init__(self, model: TrainedModel, names: list[str]) -> None:
         super().__init__()
-        self.network = model.network
+        self.network, self.names = model.network, names
         # Resizing is linear. As a matrix it is exact in runtimes whose own filters differ from torch's.
         side, size = model.pixels.size, model.network.config.image_size
         rows = (255 * torch.eye(side, dtype=torch.uint8))[:, :, None, None].expand(-1, -1, side, 1)
         self.register_buffer("resizing", prepare(rows, size)[:, 0, :, 0].contiguous())
         self.register_buffer("mirroring", torch.eye(size).flip(1))
 
-    def forward(self, pixels: Tensor) -> Tensor:
+    def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
         network = self.network
         images = pixels.float().permute(0, 3, 1, 2) / 255  # TensorRT takes uint8 only into a Cast.
         if len(self.resizing) != network.config.image_size:
             images = (images.mT @ self.resizing).mT @ self.resizing
         if images.shape[1] == 1:
             images = torch.cat([images] * 3, 1)
-        if not network.config.flip_average:
-            return network.fuse(stack_logits(network(images))).softmax(1)
-        # Each image is followed by its mirror image.
-        views = torch.cat([images, images @ self.mirroring], 1).reshape(-1, *images.shape[1:])
-        logits = network.fuse(stack_logits(network(views)))
-        return logits.reshape(-1, 2, logits.shape[1]).mean(1).softmax(1)
+        if network.config.flip_average:  # Each image is followed by its mirror image.
+            images = torch.cat([images, images @ self.mirroring], 1).reshape(-1, *images.shape[1:])
+        outputs, results = network(images), []
+        for name in self.names:
+            result = _result(network, outputs, name)
+            if network.config.flip_average:
+                result = result.reshape(-1, 2, result.shape[1]).mean(1)
+            results.append(result.softmax(1) if name == "probabilities" else result)
+        return tuple(results)
 
 
 def _is_our_export(path: Path) -> bool:
@@ -77,21 +98,21 @@ def _explained() -> Iterator[None]:
         ) from error
 
 
-def export_onnx(model: TrainedModel, path: Path) -> float:
-    """Returns the largest difference from PyTorch's probabilities; a file that differs is not kept."""
+def export_onnx(model: TrainedModel, path: Path, embeddings: bool = False) -> float:
+    """Returns the largest difference from PyTorch's results; a file that differs is not kept."""
     if path.suffix.lower() != ".onnx":
         raise UserError(f"{path} does not end in .onnx. Name the file to write, such as model.onnx.")
     check_folder(path.parent)
     check_ours([path], _is_our_export)
-    pixels = _test_images(model)
+    pixels, names = _test_images(model), output_names(model, embeddings)
     for noisy in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(noisy).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"), _explained():
         program = torch.onnx.export(
-            _Deployed(model).eval(),
+            _Deployed(model, names).eval(),
             (pixels[:2],),
             input_names=["pixels"],
-            output_names=["probabilities"],
+            output_names=names,
             dynamic_shapes=({0: torch.export.Dim("batch")},),
             dynamo=True,
             opset_version=OPSET,
@@ -105,24 +126,34 @@ def export_onnx(model: TrainedModel, path: Path) -> float:
     program.model.producer_name, program.model.producer_version = MARK, __version__
     size, colour = model.pixels.size, "grey" if model.pixels.grey else "RGB"
     program.model.metadata_props.update(
-        classes=json.dumps(model.classes),
+        classes=json.dumps(predicted_classes(model)),
         input=f"uint8 (batch, {size}, {size}, {model.pixels.shape[2]}): {colour} face crops",
         framing=json.dumps(model.framing),
     )
+    if "affect" in names:
+        program.model.metadata_props["affect"] = json.dumps(AFFECT)
+    if model.unfinished:
+        program.model.metadata_props["unfinished"] = model.unfinished
     with replacing(path) as partial:
         partial.write_bytes(program.model_proto.SerializeToString())
-        session = onnxruntime.InferenceSession(str(partial), providers=["CPUExecutionProvider"])
-        with torch.no_grad():
-            expected = model.network.fuse(
-                model.network.predict(prepare(pixels, model.network.config.image_size))
-            ).softmax(1)
-        outputs = [session.run(None, {"pixels": batch.numpy()})[0] for batch in pixels.split([1, 5])]
-        difference = float(np.abs(np.concatenate(outputs) - expected.numpy()).max())
+        difference = _difference(partial, model.network, pixels, names)
         if not difference < TOLERANCE:
             raise UserError(
                 f"The ONNX model differs from PyTorch's by {difference:.1e}. Upgrade onnxruntime and torch."
             )
     return difference
+
+
+def _difference(file: Path, network: HlaVit, pixels: Tensor, names: list[str]) -> float:
+    """Relative to the largest value, for features that exceed 1."""
+    session = onnxruntime.InferenceSession(str(file), providers=["CPUExecutionProvider"])
+    batches = [session.run(names, {"pixels": batch.numpy()}) for batch in pixels.split([1, 5])]
+    outputs, differences = outputs_of(network, prepare(pixels, network.config.image_size), "fp32"), []
+    for name, parts in zip(names, zip(*batches, strict=True), strict=True):
+        result = _result(network, outputs, name)
+        expected = (result.softmax(1) if name == "probabilities" else result).numpy()
+        differences.append(np.abs(np.concatenate(parts) - expected).max() / max(1, np.abs(expected).max()))
+    return float(np.max(differences))
 
 
 def _test_images(model: TrainedModel) -> Tensor:

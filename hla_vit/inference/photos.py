@@ -15,7 +15,7 @@ _SYSTEM_FILES = ("thumbs.db",)
 @dataclass
 class Photos:
     paths: list[str] = field(default_factory=list)
-    """Everything that might be an image. A folder among them is unreadable or has no such file."""
+    """Everything that might be an image or a video. A folder among them is unreadable or has no such file."""
     ignored: list[str] = field(default_factory=list)
     """Text files, hidden files and folders, and links to folders that are listed already."""
     links: list[str] = field(default_factory=list)

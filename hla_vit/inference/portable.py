@@ -78,7 +78,9 @@ def _insert(before: Any, operation: str, *inputs: Any, **attributes: Any) -> ir.
 
 def _replace(node: ir.Node, value: ir.Value) -> None:
     value.shape, value.type = node.outputs[0].shape, node.outputs[0].type
-    ir.convenience.replace_all_uses_with(node.outputs[0], value)
+    if node.outputs[0].is_graph_output():  # The new value takes over the output's name.
+        value.name, node.outputs[0].name = node.outputs[0].name, value.name
+    ir.convenience.replace_all_uses_with(node.outputs[0], value, replace_graph_outputs=True)
 
 
 def _reduce_by_product(node: Any, sizes: list[int]) -> None:

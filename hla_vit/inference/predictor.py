@@ -1,42 +1,58 @@
-"""From files, folders, PIL images and arrays to a label for each face."""
+"""From photos, videos and arrays to a prediction for each face."""
 
-import mimetypes
+import math
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
+from torch import Tensor
 
 from hla_vit import hardware, speed
 from hla_vit.data import faces
-from hla_vit.data.images import BadImage, normalise, open_image, to_pixels
+from hla_vit.data.images import BadImage, to_pixels
 from hla_vit.errors import UserError
-from hla_vit.evaluation.scoring import logits_of, network_input
-from hla_vit.inference.photos import find_photos
+from hla_vit.evaluation.metrics import AFFECT, softmax
+from hla_vit.evaluation.scoring import embedding_of, network_input, outputs_of, predicted_classes, stacked
+from hla_vit.inference.pictures import ImageInput, Picture, pictures
+from hla_vit.inference.tracking import Tracker
+from hla_vit.model.network import HlaVit
 from hla_vit.model.saved import load_model
+from hla_vit.speed import traced
 
-ImageInput = str | os.PathLike[str] | Image.Image | np.ndarray
 NO_FACE = "no face found"
+_MOST_THREADS = 8  # Each holds a decoded photo, which may take hundreds of megabytes.
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """One face, or one image that gave none; then only `index`, `path` and `error` are set."""
+    """One face, or one image or frame that gave none; then `error` says why."""
 
     index: int
-    """The image's position among the inputs, with folders expanded."""
+    """The position of its image or video among the inputs, with folders expanded."""
     path: str | None
     box: tuple[int, int, int, int] | None = None
     """Left, top, width and height, in the upright image."""
     label: str | None = None
     probabilities: dict[str, float] | None = None
     error: str | None = None
+    valence: float | None = None
+    arousal: float | None = None
+    frame: int | None = None
+    """Its number among all of a video's frames, from 0."""
+    time: float | None = None
+    """In seconds from the video's first frame."""
+    track: int | None = None
+    """A number that stays with a face from frame to frame of one video."""
+    embedding: list[float] | None = None
 
     @property
     def is_unreadable(self) -> bool:
@@ -49,54 +65,24 @@ class Crop(NamedTuple):
     image: Image.Image | None = None
 
 
-def _expand(images: ImageInput | Iterable[ImageInput]) -> Iterator[str | Image.Image | np.ndarray]:
-    if isinstance(images, str | os.PathLike):
-        yield from find_photos([os.fspath(images)]).paths
-    elif isinstance(images, Image.Image) or (isinstance(images, np.ndarray) and not _is_batch(images)):
-        yield images
-    elif isinstance(images, Iterable) and not isinstance(images, bytes | torch.Tensor):
-        for image in images:
-            yield from _expand(image)
-    else:
-        raise UserError(
-            f"Cannot predict on a {type(images).__name__}. Give paths, PIL images or NumPy arrays."
-        )
+def _answers(network: HlaVit, images: Tensor, precision: str) -> tuple[Tensor, Tensor]:
+    """Each image's fused values, as `stacked` orders them, and its embedding."""
+    outputs = outputs_of(network, images, precision)
+    return network.fuse(stacked(outputs)), embedding_of(outputs)
 
 
-def _is_batch(array: np.ndarray) -> bool:
-    return array.ndim == 4 or (array.ndim == 3 and array.shape[2] > 4 and array.shape[0] != 3)
-
-
-def _open_file(path: str) -> Image.Image:
-    if os.path.isdir(path):
-        raise BadImage("a folder without images" if os.access(path, os.R_OK) else "an unreadable folder")
-    try:
-        return open_image(path)
-    except BadImage:
-        if os.path.isfile(path) and (mimetypes.guess_type(path)[0] or "").startswith("video/"):
-            raise BadImage("a video: save its frames as images first") from None
-        raise
-
-
-def _open(image: str | Image.Image | np.ndarray) -> Image.Image:
-    if isinstance(image, str):
-        return _open_file(image)
-    if isinstance(image, np.ndarray):
-        if image.ndim == 3 and image.shape[2] == 1:
-            image = image[..., 0]
-        white = 1 if image.dtype.kind == "f" else 255
-        shaped = image.size and (image.ndim == 2 or (image.ndim == 3 and image.shape[2] in (3, 4)))
-        if not shaped or not 0 <= image.min() <= image.max() <= white:
-            raise BadImage(
-                "an array must be (height, width) or (height, width, RGB), in 0 to 255 or floats in 0 to 1"
-            )
-        image = Image.fromarray(
-            image if image.dtype == np.uint8 else (image * (255 / white)).round().astype(np.uint8)
-        )
-    try:
-        return normalise(image)
-    except OSError as error:  # A PIL image decodes only now.
-        raise BadImage(f"cannot be decoded: {error}") from error
+def _in_threads(
+    cut: Callable[[Picture], list[Crop]], waiting: Iterable[Picture], threads: int
+) -> Iterator[list[Crop]]:
+    """Keeps the order, and reads only a few pictures ahead."""
+    started: deque[Future[list[Crop]]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for picture in waiting:
+            started.append(pool.submit(cut, picture))
+            if len(started) > 2 * threads:
+                yield started.popleft().result()
+        while started:
+            yield started.popleft().result()
 
 
 class Predictor:
@@ -111,10 +97,14 @@ class Predictor:
             raise UserError(f"precision '{precision}' is unknown. Use auto, {', '.join(hardware.DTYPES)}.")
         self.run, self._detector = os.fspath(run), detector and os.fspath(detector)
         self.model = load_model(self.run)
-        self.classes = self.model.classes
+        self.classes = predicted_classes(self.model)
         self.device = torch.device(device) if device else hardware.default_device()
         self.precision = hardware.resolve_precision(precision, self.device)
-        speed.adapt(self.model.network.requires_grad_(False), self.device, self.precision)
+        network = speed.adapt(self.model.network.requires_grad_(False), self.device, self.precision)
+        self.has_affect = network.config.has_affect
+        self.traced: traced.Traced | None = None
+        if traced.suits(network, self.device, self.precision):
+            self.traced = traced.Traced(network, partial(_answers, precision=self.precision))
 
     @cached_property
     def detector(self) -> Path:
@@ -132,6 +122,11 @@ class Predictor:
         )
         return faces.FER2013_FRAMING
 
+    @cached_property
+    def embedding_size(self) -> int:
+        blank = np.zeros((1, *self.model.pixels.shape), np.uint8)
+        return len(next(self._fields(blank, embeddings=True))["embedding"])
+
     def _measure_framing(self) -> faces.Framing | None:
         from hla_vit.data.index import Pack
         from hla_vit.training.run_folder import RunFolder
@@ -144,61 +139,103 @@ class Predictor:
             return None
         return faces.measure_framing(pack.split("train").sample(faces.FRAMING_SAMPLE), self.detector)
 
-    def crops(self, images: ImageInput | Iterable[ImageInput], cropped: bool) -> Iterator[Crop]:
-        for index, source in enumerate(_expand(images)):
-            path = source if isinstance(source, str) else None
-            try:
-                image = _open(source)
-            except BadImage as error:
-                yield Crop(Prediction(index, path, error=str(error)), None)
+    def _cut(self, picture: Picture, cropped: bool) -> list[Crop]:
+        origin = partial(Prediction, picture.position, picture.path, frame=picture.frame, time=picture.time)
+        try:
+            image = picture.open()
+        except BadImage as error:
+            return [Crop(origin(error=str(error)), None)]
+        if image.mode == "L" and not self.model.pixels.grey:
+            warnings.warn(  # Python shows it once.
+                "This model was trained in colour, so it is less accurate on grey images.", stacklevel=1
+            )
+        if cropped:
+            return [Crop(origin((0, 0, *image.size)), to_pixels(image, self.model.pixels), image)]
+        crops = []
+        for face in faces.find_faces(image, self.detector):
+            left, top, right, bottom = np.clip(np.round(face.box), 0, image.size * 2).astype(int).tolist()
+            box, cut = (left, top, right - left, bottom - top), self.framing.cut(image, face)
+            crops.append(Crop(origin(box), to_pixels(cut, self.model.pixels), cut))
+        return crops or [Crop(origin(error=NO_FACE), None)]
+
+    def crops(
+        self,
+        images: ImageInput | Iterable[ImageInput],
+        cropped: bool,
+        fps: float | None = None,
+        videos: bool = True,
+        read_ahead: bool = True,
+    ) -> Iterator[Crop]:
+        cut, waiting = partial(self._cut, cropped=cropped), pictures(images, fps, videos)
+        threads = min(torch.get_num_threads(), _MOST_THREADS) if read_ahead and not cropped else 1
+        trackers: dict[int, Tracker] = {}
+        for crops in _in_threads(cut, waiting, threads) if threads > 1 else map(cut, waiting):
+            first = crops[0].origin
+            if first.time is None:
+                yield from crops
                 continue
-            if image.mode == "L" and not self.model.pixels.grey:
-                warnings.warn(  # Python shows it once.
-                    "This model was trained in colour, so it is less accurate on grey images.", stacklevel=1
-                )
-            found: list[tuple[Any, Image.Image]] = [((0, 0, *image.size), image)]
-            if not cropped:
-                found = [
-                    (face.box, self.framing.cut(image, face))
-                    for face in faces.find_faces(image, self.detector)
-                ]
-            for box, cut in found:
-                left, top, right, bottom = np.clip(np.round(box), 0, image.size * 2).astype(int).tolist()
-                origin = Prediction(index, path, (left, top, right - left, bottom - top))
-                yield Crop(origin, to_pixels(cut, self.model.pixels), cut)
-            if not found:
-                yield Crop(Prediction(index, path, error=NO_FACE), None)
+            if first.index not in trackers:
+                trackers = {first.index: Tracker()}
+            boxes = [crop.origin.box for crop in crops if crop.origin.box]
+            tracks = iter(trackers[first.index].follow(first.time, boxes))
+            for crop in crops:
+                yield crop._replace(origin=replace(crop.origin, track=next(tracks, None)))
 
     def stream(
-        self, images: ImageInput | Iterable[ImageInput], cropped: bool = False, batch_size: int | None = None
+        self,
+        images: ImageInput | Iterable[ImageInput],
+        cropped: bool = False,
+        batch_size: int | None = None,
+        fps: float | None = None,
+        embeddings: bool = False,
     ) -> Iterator[Prediction]:
-        """Like `predict`, holding only one batch at a time."""
+        """Like `predict`, holding only one batch at a time. With `batch_size=1`, it reads nothing ahead."""
+        if fps is not None and not 0 < fps < math.inf:
+            raise UserError(f"fps is {fps}. Give a number above 0, or None for every frame.")
         batch: list[Crop] = []
-        for crop in self.crops(images, cropped):
-            batch.append(crop._replace(image=None))
-            if len(batch) >= (batch_size or hardware.inference_batch(self.device)):
-                yield from self._classify(batch)
+        batch_size = batch_size or hardware.inference_batch(self.device)
+        for crop in self.crops(images, cropped, fps, read_ahead=batch_size > 1):
+            batch.append(Crop(crop.origin, crop.pixels))
+            if len(batch) >= batch_size:
+                yield from self._classify(batch, embeddings)
                 batch = []
-        yield from self._classify(batch)
+        yield from self._classify(batch, embeddings)
 
     def predict(
-        self, images: ImageInput | Iterable[ImageInput], cropped: bool = False, batch_size: int | None = None
+        self,
+        images: ImageInput | Iterable[ImageInput],
+        cropped: bool = False,
+        batch_size: int | None = None,
+        fps: float | None = None,
+        embeddings: bool = False,
     ) -> list[Prediction]:
-        """A prediction for each face, in input order and the largest first. `cropped` skips detection."""
-        return list(self.stream(images, cropped, batch_size))
+        """A prediction for each face, in input order and the largest first.
 
-    def _classify(self, batch: list[Crop]) -> Iterator[Prediction]:
-        network = self.model.network
-        rows: Iterator[list[float]] = iter(())
-        if pixels := [crop.pixels for crop in batch if crop.pixels is not None]:
-            logits = logits_of(
-                network, network_input(network, torch.from_numpy(np.stack(pixels))), self.precision
-            )
-            rows = iter(network.fuse(logits).softmax(1).tolist())
+        `cropped` skips detection. `fps` takes only so many frames of each second of a video. `embeddings`
+        adds each face's features.
+        """
+        return list(self.stream(images, cropped, batch_size, fps, embeddings))
+
+    def _classify(self, batch: list[Crop], embeddings: bool) -> Iterator[Prediction]:
+        pixels = [crop.pixels for crop in batch if crop.pixels is not None]
+        answers = self._fields(np.stack(pixels), embeddings) if pixels else iter(())
         for crop in batch:
-            if crop.pixels is None:
-                yield crop.origin
-            else:
-                probabilities = dict(zip(self.classes, next(rows), strict=True))
-                label = max(probabilities, key=probabilities.__getitem__)
-                yield replace(crop.origin, label=label, probabilities=probabilities)
+            yield crop.origin if crop.pixels is None else replace(crop.origin, **next(answers))
+
+    def _fields(self, pixels: np.ndarray, embeddings: bool) -> Iterator[dict[str, Any]]:
+        """The fields of each face's prediction."""
+        network = self.model.network
+        images = network_input(network, torch.from_numpy(pixels))
+        if self.traced:
+            values, features = self.traced(images)
+        else:
+            values, features = (each.cpu().numpy() for each in _answers(network, images, self.precision))
+        probabilities = softmax(values[:, : len(self.model.classes)])
+        for face, shares in enumerate(probabilities):
+            fields: dict[str, Any] = {"embedding": features[face].tolist()} if embeddings else {}
+            if self.classes:
+                fields["label"] = self.classes[shares.argmax()]
+                fields["probabilities"] = dict(zip(self.classes, shares.tolist(), strict=True))
+            if self.has_affect:
+                fields |= zip(AFFECT, values[face, -2:].tolist(), strict=True)
+            yield fields

@@ -3,7 +3,6 @@
 import base64
 import io
 import re
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from PIL import Image
 
 from hla_vit.files import write_text
 from hla_vit.outputs import MARK
+from hla_vit.report.figures import add_legend, new_figure, space_ticks
 from hla_vit.text import printable, without_secrets
 
 _MARKED = re.compile(rf'<!doctype html>\n<html lang="en" data-generator="{MARK}" data-subject="(.*)">\n')
@@ -37,6 +37,7 @@ class Heatmap(NamedTuple):
     corner: str
     names: Sequence[str]
     counts: Sequence[Sequence[int]]
+    title: str = "Confusion matrix"
 
 
 class Series(NamedTuple):
@@ -51,6 +52,18 @@ class Chart(NamedTuple):
     ylabel: str
     series: Sequence[Series]
     logarithmic: bool = False
+    title: str = ""
+
+    @property
+    def heading(self) -> str:
+        return self.title or " against ".join(filter(None, (self.ylabel, self.xlabel)))
+
+
+class Link(NamedTuple):
+    """To another file of the same folder. Only an HTML page shows it."""
+
+    text: str
+    file: str
 
 
 class Picture(NamedTuple):
@@ -58,7 +71,7 @@ class Picture(NamedTuple):
     caption: Sequence[str]
 
 
-Part = str | Table | Heatmap | Chart | Picture
+Part = str | Table | Heatmap | Chart | Link | Picture
 
 
 class Section(NamedTuple):
@@ -67,17 +80,7 @@ class Section(NamedTuple):
 
 
 def _chart_url(chart: Chart) -> str:
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-
-    style: Any = {
-        "text.parse_math": chart.logarithmic,
-        "svg.hashsalt": "",
-        "axes.spines.top": False,
-        "axes.spines.right": False,
-    }
-    with rc_context(style), warnings.catch_warnings(action="ignore"):
-        figure = Figure((4.8, 3.2), layout="constrained")
+    with new_figure(4.8, 3.2) as figure:
         axes = figure.subplots()
         axes.set(xlabel=chart.xlabel, ylabel=chart.ylabel, xscale="log" if chart.logarithmic else "linear")
         for series in chart.series:
@@ -92,15 +95,11 @@ def _chart_url(chart: Chart) -> str:
                     markersize=3 if series.joined else 6,
                     alpha=0.85,
                 )
-        if len(axes.get_xticks()) > 5 and any(
-            isinstance(x, str) for series in chart.series for x, _ in series.points
-        ):
-            axes.tick_params("x", labelrotation=45)
+        positions = dict.fromkeys(x for series in chart.series for x, _ in series.points)
+        space_ticks(axes, list(positions))
         axes.grid(alpha=0.25)
-        if any(series.label for series in chart.series):
-            figure.legend(
-                frameon=False, loc="outside upper center", ncols=4, columnspacing=1, handletextpad=0.4
-            )
+        if labels := [series.label for series in chart.series if series.label and series.points]:
+            add_legend(figure, labels)
         figure.savefig(buffer := io.BytesIO(), format="svg", metadata={"Date": None})
     return _data_url("svg+xml", buffer)
 
