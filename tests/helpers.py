@@ -102,8 +102,7 @@ def state_of(learner):
 
 def unload_plugins():
     for kind, name in list(registry._plugins):
-        del registry._plugins[kind, name]
-        registry._parts[kind].pop(name, None)
+        del registry._plugins[kind, name], registry._parts[kind][name]
     plugins._named.clear()
 
 

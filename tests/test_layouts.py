@@ -12,7 +12,7 @@ from PIL import Image
 
 from hla_vit.cli import main
 from hla_vit.packing.readers.base import Reader, Sample, Source
-from hla_vit.registry import parts, register
+from hla_vit.registry import register
 from tests.helpers import cli, encoded, refusal, save
 from tests.sources import SEVEN, Packed, grid, images, noise, refused, write
 
@@ -355,9 +355,7 @@ def test_images_that_are_elsewhere_need_the_option(root):
     assert len(Packed(table, "--images", root / "photos").rows) == 9
 
 
-def test_a_new_layout_is_one_class(root, request, capsys):
-    request.addfinalizer(lambda: parts("reader").pop("initials"))
-
+def test_a_new_layout_is_one_class(root, capsys):
     @register("reader", "initials")
     class Initials(Reader):
         def recognises(self, tree, options):
