@@ -1,0 +1,92 @@
+data: pack
+out: run
+preset: demo
+seed: 0
+plugins: []
+model:
+  backbone: ir-tiny
+  backbone_drop_path: 0.0
+  weights: none
+  init: null
+  weights_colour: auto
+  image_size: 16
+  streams:
+  - local
+  - global
+  local_attention: true
+  vit: true
+  attention_order: spatial-first
+  reduction: 4
+  eca_kernel: 5
+  width: 8
+  depth: 1
+  heads: 2
+  mlp_ratio: 2.0
+  drop_path: 0.3
+  lambda_local: 0.4
+  fusion_local: null
+  predicts: both
+  flip_average: false
+augment:
+  flip: true
+  rotate: 10.0
+  zoom: 0.0
+  shift: 0.03
+  erase: 0.1
+  colour: 0.0
+  mixup: 0.4
+  cutmix: 0.0
+  extra: []
+train:
+  epochs: 5
+  max_steps: 6
+  batch_size: 4
+  accumulation: 1
+  lr: 0.001
+  optimizer:
+    name: sgd
+    momentum: 0.9
+  schedule: linear
+  lr_decay: 0.98
+  layer_decay: 1.0
+  warmup: 0.15
+  weight_decay: 0.05
+  clip_norm: null
+  ema: null
+  sam: null
+  freeze:
+  - units.2
+  loss: focal
+  affect_weight: 1.0
+  teacher: null
+  teacher_weight: 0.5
+  teacher_temperature: 2.0
+  patience: null
+  label_smoothing: 0.1
+  soft_labels: false
+  balance: auto
+  subset: 1.0
+  pack_weights: []
+  folds: null
+  fold: 0
+  include_val: false
+  precision: fp32
+  batch_norm: local
+  zero_stage: 0
+  gradient_traffic: fp32
+  compile: auto
+  cuda_graph: auto
+  profile: false
+  trackers: []
+  threads: null
+  log_every: 1
+  checkpoint_every: 3
+  checkpoint_minutes: 5.0
+  keep_checkpoints: 2
+  timeout_s: 600
+eval:
+  every: 6
+  select: auto
+  metrics: []
+  test: true
+  best_on_test: false
