@@ -91,6 +91,15 @@ def test_a_deleted_model_is_written_again(data, finished_run, tmp_path):
     assert contents(out / "model") == contents(finished_run / "model")
 
 
+def test_notes_in_a_model_card_survive_writing_the_model_again(data, finished_run, tmp_path):
+    out = shutil.copytree(finished_run, tmp_path / "run")
+    with (out / "model/README.md").open("a") as card:
+        card.write("My notes.")
+    (out / "model/model.safetensors").unlink()
+    train(data, out)
+    assert (out / "earlier-model-card-1.md").read_text().endswith("My notes.")
+
+
 @pytest.mark.parametrize("told", [False, True])
 def test_fine_tuning_resumes_after_its_origin_has_moved(data, finished_run, tmp_path, monkeypatch, told):
     monkeypatch.chdir(tmp_path)

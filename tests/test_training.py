@@ -11,7 +11,7 @@ from hla_vit.data.batch import split_draws
 from hla_vit.data.index import Pack
 from hla_vit.events import Finished, Started
 from hla_vit.model.network import stack_logits
-from hla_vit.training import batchnorm
+from hla_vit.training import batchnorm, validation
 from hla_vit.training.plan import first_network
 from hla_vit.training.schedule import learning_rate
 from tests.helpers import (
@@ -151,6 +151,11 @@ def test_a_final_run_can_take_val_back_and_label_its_best_on_test(data, tmp_path
     outcome = train(data, tmp_path, train__include_val=True, eval__best_on_test=True)[-1].result
     assert outcome["training_images"] == 105 and "val" not in outcome and outcome["selected_step"] == 20
     assert outcome["best_on_test"]["accuracy"] >= outcome["test"]["accuracy"]
+
+
+def test_a_long_validation_shows_its_progress(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(validation, "_SILENCE_S", -1)
+    assert "Scoring val: 0% of 21 images." in cli("train", *flags(data, tmp_path, train__max_steps=1))
 
 
 def test_schedules():

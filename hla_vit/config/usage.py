@@ -13,7 +13,7 @@ from hla_vit.config.values import type_words
 _START = """usage: hla-vit train [--data PACK] [--out RUN] [--config FILE.yaml]
                      [--plugin FILE.py] [--SETTING VALUE ...]
 
-A preset comes first, then each --config, then the flags. The defaults shown are those of the paper preset.
+A preset comes first, then each --config, then the flags. The defaults shown are the paper preset's.
 """
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import platform
 from importlib.metadata import version
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from hla_vit.config import Config, recipe
 from hla_vit.data.index import Pack
 from hla_vit.data.views import Fold
 from hla_vit.evaluation.scoring import Scored
-from hla_vit.files import read_json_lines, write_json, write_text
+from hla_vit.files import read_json_lines, write_json, write_text, writing
 from hla_vit.model.saved import CARD_HEADER, TrainedModel, check_model_folder, save_model, shareable
 from hla_vit.packing.summary import against_official
 from hla_vit.report.page import as_markdown
@@ -96,7 +97,7 @@ def write(
     card = as_markdown(
         "HLA-ViT for facial expression recognition", model_card(result, pack.classes, origin, pixels)
     )
-    write_text(run.model / "README.md", CARD_HEADER + card)
+    _write_card(run, CARD_HEADER + card)
     sections = [
         *(score_section(name, result[name]) for name in reversed(scored)),
         curves_section(read_json_lines(run.metrics)),
@@ -105,3 +106,13 @@ def write(
     write_reports(run.path, f"Run {run.path.absolute().name}", sections, scored)
     write_json(run.result, result)
     return result
+
+
+def _write_card(run: RunFolder, text: str) -> None:
+    """Users add their own notes to a card, so an earlier one is kept when the model is written again."""
+    card = run.model / "README.md"
+    if card.exists() and card.read_bytes() != text.encode():
+        names = (run.path / f"earlier-model-card-{number}.md" for number in count(1))
+        with writing(card):
+            card.rename(next(name for name in names if not name.exists()))
+    write_text(card, text)

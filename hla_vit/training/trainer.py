@@ -10,6 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from hla_vit.config import Config, flatten
 from hla_vit.data.batch import Batch
 from hla_vit.data.cache import open_data
@@ -129,9 +131,8 @@ class Trainer:
                 partial(self.trackers.start, train.trackers, flatten(shared_form(self.config)))
             )
         self.runtime.on_main(self.writer.wait, starting=True)
-        steps = range(
-            progress.step, progress.step if self.validator.is_out_of_patience else self.plan.total_steps
-        )
+        end = progress.step if self.validator.is_out_of_patience else self.plan.total_steps
+        steps = range(progress.step, end)
         if steps:
             yield from self.rehearsal.run(self.loader.read)
         yield Started(
@@ -206,16 +207,12 @@ class Trainer:
     def write_log_line(self, lr: float, validating: bool) -> WithNotices[dict[str, Any]]:
         step, guard, stopwatch = self.progress.step, self.learner.guard, self.monitor.stopwatch
         record: dict[str, Any] = {"step": step, "epoch": step / self.plan.order.steps_per_epoch}
-        for name, of_ranks in zip(
-            guard.names, zip(*self.runtime.gather(guard.take_means()), strict=True), strict=True
+        for name, mean in zip(
+            guard.names, np.mean(self.runtime.gather(guard.take_means()), 0).tolist(), strict=True
         ):
-            mean = sum(of_ranks) / len(of_ranks)
             record[name] = mean if math.isfinite(mean) else None
-        record |= {
-            "lr": lr,
-            "skipped_steps": int(guard.skipped),
-            "seconds": self.elapsed(),
-        } | self.monitor.take(step)
+        record |= {"lr": lr, "skipped_steps": int(guard.skipped), "seconds": self.elapsed()}
+        record |= self.monitor.take(step)
         if validating:
             start = time.perf_counter()
             with stopwatch.doing("validation"):
@@ -230,9 +227,8 @@ class Trainer:
         now, seconds = time.monotonic(), self.monitor.stopwatch.seconds
         self.progress.seconds += now - self.clock
         self.clock = now
-        own = {"steps": sum(seconds[name] for name in Monitor.STEP)} | {
-            name: seconds[name] for name in ("validation", "saving")
-        }
+        own = {"steps": sum(seconds[name] for name in Monitor.STEP)}
+        own |= {name: seconds[name] for name in ("validation", "saving")}
         self.progress.seconds_by_activity = {name: self.earlier_seconds[name] + own[name] for name in own}
         return self.progress.seconds
 

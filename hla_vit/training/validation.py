@@ -46,7 +46,9 @@ class Validator:
         self.val = None if self.config.train.include_val else self.pack.split("val")
         self.test = self.pack.split("test") if self.config.eval.test and self.pack.count("test") else None
         # They stay on the device, where copying them does not make the host wait.
-        self.best_weights = {name: tensor.to(self.runtime.device) for name, tensor in best_weights.items()}
+        self.best_weights = {
+            name: tensor.to(self.runtime.device, copy=True) for name, tensor in best_weights.items()
+        }
         self._of_kept_weights: dict[str, Scored] = {}
 
     @property
