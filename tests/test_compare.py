@@ -91,6 +91,19 @@ def test_no_run_counts_twice(make_run, tmp_path):
     assert [row["runs"] for row in found["rows"]] == [[str(run)]] and len(found["notes"]) == 3
 
 
+def test_a_repeat_on_the_same_seed_has_a_row_only_if_asked(make_run):
+    runs = make_run("here"), make_run("there", train__zero_stage=2)
+    assert [len(compared(*runs, *option)["rows"]) for option in ([], ["--apart"])] == [1, 2]
+
+
+def test_a_sweep_over_an_operational_setting_keeps_its_rows(make_run, tmp_path):
+    trials = [{"name": f"{n}", "status": "finished", "changes": {"train.zero_stage": n}} for n in (0, 2)]
+    for stage in (0, 2):
+        make_run(f"trials/{stage}", train__zero_stage=stage)
+    (tmp_path / "journal.json").write_text(json.dumps({"trials": trials}))
+    assert {row["settings"]["train.zero_stage"] for row in compared(tmp_path)["rows"]} == {0, 2}
+
+
 def test_different_test_sets_are_refused(make_run):
     run = make_run("a")
     for other in (

@@ -9,9 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import pyarrow.parquet as pq
 import pytest
 
-from tests.helpers import ROOT, contents, flags, metrics, result, run_ranks, start, wait_for
+from tests.helpers import ROOT, contents, flags, index_of, metrics, result, run_ranks, start, wait_for
+from tests.test_views import people  # noqa: F401
 
 
 class Cluster:
@@ -134,3 +136,18 @@ def test_a_search_spreads_over_a_closed_ray_cluster_and_survives_preemption(clus
         lambda: not any(psutil.pid_exists(pid) and psutil.Process(pid).status() != "zombie" for pid in pids),
         30,
     )
+
+
+def test_a_sweep_of_ten_folds_tests_each_person_once_with_a_plugin(cluster, people, tmp_path):  # noqa: F811
+    options = ["--folds=10", f"--plugin={ROOT}/examples/plugin.py", "--train.loss=center"]
+    out = tmp_path / "sweep"
+    job = cluster.submit("search.sbatch", ["sweep", *flags(people, out, train__max_steps=2), *options])
+    assert cluster.wait_for_end(job) == "COMPLETED"
+    person_of = {row["key"]: row["group"] for row in index_of(people)}
+    runs = list((out / "trials").iterdir())
+    tested = [pq.read_table(run / "predictions-test.parquet")["key"].to_pylist() for run in runs]
+    assert len(runs) == 10 and sorted(key for keys in tested for key in keys) == sorted(person_of)
+    assert sum(len({person_of[key] for key in keys}) for keys in tested) == len(set(person_of.values()))
+    assert all(result(run)["plugins"][0]["plugin"] == "plugin.py" for run in runs)
+    mean, said = sum(100 * result(run)["test"]["accuracy"] for run in runs) / 10, cluster.log(job)
+    assert f"{mean:.2f} ± " in said and f"over 10 folds, with {len(person_of)} test images" in said

@@ -1,15 +1,13 @@
-"""Sweeps: their plans in this process, and their runs on real Ray."""
+"""Sweeps: their plans in this process, and their runs on real Ray. test_slurm.py runs the folds."""
 
 import json
 
 import psutil
-import pyarrow.parquet as pq
 import pytest
 
 from hla_vit.files import sha256_of
-from tests.helpers import cli, contents, finish, flags, index_of, refusal, result, wait_for
+from tests.helpers import cli, contents, finish, flags, refusal, wait_for
 from tests.test_search import commands, trials_of  # noqa: F401
-from tests.test_views import people  # noqa: F401
 
 
 def grid_file(folder, text):
@@ -76,15 +74,3 @@ def test_a_killed_grid_ends_with_twelve_runs_that_train_would_make(commands, dat
     assert contents(tmp_path / "plain/model") == contents(out / "trials/flip=false-depth=1-seed2/model")
     assert "none left to do" in cli(*arguments)
     assert "holds other work" in refusal(*arguments, "--train.warmup=0.5", "--plan")
-
-
-def test_ten_folds_by_person_test_each_image_once(commands, people, tmp_path):  # noqa: F811
-    arguments = [*flags(people, tmp_path, train__max_steps=2), "--folds=10", "--cpus-per-trial=1"]
-    said = finish(commands.start("-m", "hla_vit", "sweep", *arguments))
-    person_of = {row["key"]: row["group"] for row in index_of(people)}
-    runs = list((tmp_path / "trials").iterdir())
-    tested = [pq.read_table(run / "predictions-test.parquet")["key"].to_pylist() for run in runs]
-    assert len(runs) == 10 and sorted(key for keys in tested for key in keys) == sorted(person_of)
-    assert sum(len({person_of[key] for key in keys}) for keys in tested) == len(set(person_of.values()))
-    mean = 100 * sum(result(run)["test"]["accuracy"] for run in runs) / 10
-    assert f"{mean:.2f} ± " in said and f"over 10 folds, with {len(person_of)} test images" in said

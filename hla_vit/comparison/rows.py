@@ -1,5 +1,6 @@
 """Groups runs by recipe, makes sure that they were scored on the same images, and ranks them."""
 
+import json
 import math
 import statistics
 from collections.abc import Sequence
@@ -110,7 +111,7 @@ def compare(
 ) -> Comparison:
     notes: list[str] = []
     _check_same_data(runs)
-    runs = _each_once(runs, notes)
+    runs = _each_once(runs, apart, notes)
     split = _common_split(runs, split, notes)
     _check_same_images(runs, split)
     known = list(dict.fromkeys(name for run in runs for name in run.scores(split) if "rmse" not in name))
@@ -151,11 +152,15 @@ def _check_same_images(runs: Sequence[Run], split: str) -> None:
                 )
 
 
-def _each_once(runs: Sequence[Run], notes: list[str]) -> list[Run]:
+def _each_once(runs: Sequence[Run], apart: bool, notes: list[str]) -> list[Run]:
     """A copy of a run, or a repeat on the same seed, says nothing new and would shrink the spread."""
-    kept: dict[tuple[str, int, int | None], Run] = {}
+    originals: dict[tuple[object, ...], Run] = {}
+    kept: dict[tuple[object, ...], Run] = {}
     for run in sorted(runs, key=lambda run: not run.scores("test")):
-        first = kept.setdefault((run.recipe_key, run.seed, run.fold), run)
+        place = run.recipe_key, run.seed, run.fold
+        first = originals.setdefault((*place, json.dumps(run.result)), run)
+        if first is run:
+            first = kept.setdefault((*place, run.source if apart else ""), run)
         if first is not run:
             notes.append(
                 f"Left out: {run.folder} has the settings and seed of {first.folder}, which counts once."

@@ -1,7 +1,7 @@
 """Finds finished runs, and reads what a comparison needs from their files."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,16 +11,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from hla_vit.config import Config, flatten, recipe
-from hla_vit.config.dotted import FIELDS, as_stored
+from hla_vit.config.dotted import as_stored
 from hla_vit.errors import UserError, first_line
 from hla_vit.files import read_json
 from hla_vit.yaml_files import read_yaml
 
 JOURNAL_FILE = "journal.json"
 _COLUMNS = ["key", "source", "label", "predicted"]
-_DEFAULTS = recipe(Config())
+_DEFAULTS = flatten(Config())
+_OPERATIONAL = _DEFAULTS.keys() - recipe(Config()).keys()
 # These tell the repeats of one recipe apart, or only add scores.
-_NOT_OF_THE_RECIPE = ("seed", "train.fold", "eval.test", "eval.best_on_test")
+_NOT_OF_THE_RECIPE = ("seed", "train.fold", "eval.test", "eval.best_on_test", "eval.metrics")
 
 
 @dataclass
@@ -31,13 +32,15 @@ class Run:
     result: dict[str, Any]
     stored: dict[str, Any]
     """Its config by dotted names, with today's defaults for settings that it is older than."""
+    swept: Collection[str] = ()
+    """Settings that a sweep varies. They make a row even if they only change the speed."""
 
     @cached_property
     def settings(self) -> dict[str, Any]:
         return {
             name: value
             for name, value in self.stored.items()
-            if (name in _DEFAULTS or name not in FIELDS) and name not in _NOT_OF_THE_RECIPE
+            if (name not in _OPERATIONAL or name in self.swept) and name not in _NOT_OF_THE_RECIPE
         }
 
     @cached_property
@@ -102,16 +105,19 @@ def read_run(folder: Path, source: str) -> Run:
 def find_runs(paths: Sequence[Path]) -> tuple[list[Run], list[str]]:
     """The finished runs, and notes on those that are left out."""
     runs, unfinished = [], []
+    swept: set[str] = set()
     for path in paths:
         if not path.is_dir():
             raise UserError(f"{path} is not a folder. Give the folder of a run, a sweep or a search.")
-        found = list(_run_folders(path))
+        found = list(_run_folders(path, swept))
         if not found:
             raise UserError(f"{path} holds no run, sweep or search. Give the folder that was its --out.")
         if all(state != "finished" for _, state in found):
             raise UserError(f"{path} has no finished run. Repeat its command to finish it, or leave it out.")
         runs += [read_run(folder, str(path)) for folder, state in found if state == "finished"]
         unfinished += [(folder, state) for folder, state in found if state != "finished"]
+    for run in runs:
+        run.swept = swept
     notes = []
     for state in dict.fromkeys(state for _, state in unfinished):
         names = [folder.name for folder, other in unfinished if other == state]
@@ -119,13 +125,15 @@ def find_runs(paths: Sequence[Path]) -> tuple[list[Run], list[str]]:
     return runs, notes
 
 
-def _run_folders(path: Path, may_descend: bool = True) -> Iterator[tuple[Path, str]]:
-    """Each run in `path`, and what became of it."""
+def _run_folders(path: Path, swept: set[str], may_descend: bool = True) -> Iterator[tuple[Path, str]]:
+    """Each run in `path`, and what became of it. Adds to `swept` the settings that a journal varies."""
     if (path / "result.json").exists():
         yield path, "finished"
     elif (path / JOURNAL_FILE).exists():
         try:
-            statuses = {trial["name"]: trial["status"] for trial in read_json(path / JOURNAL_FILE)["trials"]}
+            trials = read_json(path / JOURNAL_FILE)["trials"]
+            statuses = {trial["name"]: trial["status"] for trial in trials}
+            swept.update(name for trial in trials for name in trial["changes"])
         except (KeyError, TypeError) as error:
             raise UserError(f"{path / JOURNAL_FILE} is damaged. Restore it from a copy.") from error
         words = {"stopped": "stopped early", "diverged": "diverged", "failed": "failed"}
@@ -140,4 +148,4 @@ def _run_folders(path: Path, may_descend: bool = True) -> Iterator[tuple[Path, s
     elif may_descend:
         for child in sorted(path.iterdir()):
             if child.is_dir():
-                yield from _run_folders(child, may_descend=False)
+                yield from _run_folders(child, swept, may_descend=False)

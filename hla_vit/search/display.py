@@ -90,9 +90,12 @@ class Findings:
     def lines(self) -> list[str]:
         best = self.best
         settings = ", ".join(f"{name} {_short(best.changes[name])}" for name in self.is_logarithmic)
-        low, high = wilson_interval(
-            min(max(best.score, 0), 1), self.val_images
-        )  # A plug-in's may be any number.
+        luck = "The best of several scores is optimistic"
+        if self.metric.endswith("accuracy"):
+            low, high = wilson_interval(best.score, self.val_images)
+            luck += (
+                f", and sampling {self.val_images:,} val images alone allows ±{50 * (high - low):.1f} points"
+            )
         counts = Counter(trial.status.label for trial in self.trials)
         stopped = [trial for trial in self.trials if trial.status is Status.STOPPED]
         saved, whole = sum(t.total_steps - t.step for t in stopped), sum(t.total_steps for t in self.trials)
@@ -102,9 +105,7 @@ class Findings:
             f"Early stopping saved {saved:,} of {whole:,} steps ({saved / whole:.0%}).",
             verdict(self.reruns)
             if self.reruns
-            else f"Sampling {self.val_images:,} val images alone allows ±{50 * (high - low):.1f} points, "
-            "and the best of several scores is optimistic. --confirm 3 reruns the leaders and the default on "
-            "fresh seeds.",
+            else f"{luck}. --confirm 3 reruns the leaders and the default on fresh seeds.",
         ]
         if self.exhausted:
             lines.append("Every point of the space has been tried.")
