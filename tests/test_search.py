@@ -60,7 +60,7 @@ def test_a_search_never_reads_test_and_its_best_config_repeats_the_score(command
     assert not commands.survivors() and "no detectable difference" in said and "Fusing its logits" in said
     rows = pq.read_table(out / "trials.parquet").to_pylist()
     assert [(row["status"], row["seed"]) for row in rows] == [("finished", seed) for seed in (0, 1, 2, 1, 2)]
-    assert not list(out.rglob("checkpoints")) and "Fusion weight" in (out / "report.html").read_text()
+    assert not list(out.rglob("checkpoints")) and "Fusing trial-000" in (out / "report.html").read_text()
     cli("train", "--config", out / "best.yaml", "--data", data, "--out", tmp_path / "best")
     assert result(tmp_path / "best")["val"]["accuracy"] == rows[0]["score"] and "test" in result(
         tmp_path / "best"

@@ -139,7 +139,7 @@ def test_a_search_spreads_over_a_closed_ray_cluster_and_survives_preemption(clus
 
 
 def test_a_sweep_of_ten_folds_tests_each_person_once_with_a_plugin(cluster, people, tmp_path):  # noqa: F811
-    options = ["--folds=10", f"--plugin={ROOT}/examples/plugin.py", "--train.loss=center"]
+    options = ["--folds=10", f"--plugin={ROOT}/examples/plugin.py", f"--config={ROOT}/examples/plugin.yaml"]
     out = tmp_path / "sweep"
     job = cluster.submit("search.sbatch", ["sweep", *flags(people, out, train__max_steps=2), *options])
     assert cluster.wait_for_end(job) == "COMPLETED"

@@ -64,7 +64,7 @@ class Run:
         if split == "val" and self.stored["train.include_val"]:
             return {}
         scored = self.result.get(split) or {}
-        found = {name: scored.get(name) for name in ("accuracy", "mean_class_accuracy")}
+        found = {name: scored.get(name) for name in ("accuracy", "mean_class_accuracy", "macro_f1")}
         found |= scored.get("metrics") or {}
         if affect := scored.get("affect"):
             found["ccc"] = affect.get("ccc")

@@ -114,7 +114,7 @@ def _duration(seconds: float | None) -> str:
     if seconds is None:
         return "n/a"
     if seconds < 120:
-        return f"{seconds:.0f} s"
+        return f"{seconds:.1f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
@@ -187,7 +187,7 @@ def score_chart(comparison: Comparison, xlabel: str = "row") -> Chart:
     each = [(name, scale * x) for name, scores in scored for x in scores.mean(0 if over == "fold" else 1)]
     means = [(name, scale * scores.mean()) for name, scores in scored]
     series = [Series(each, f"one {over}", "#9aa3ad", joined=False), Series(means, "mean", "#1f6fb4", False)]
-    return Chart(xlabel, f"{split} {_words(metric)}{unit}", series)
+    return Chart(xlabel, f"{split} {_words(metric)}{unit}", series, title=f"The score of each {over}")
 
 
 def sections_of(comparison: Comparison) -> list[Section]:

@@ -150,12 +150,12 @@ def _scatter(findings: Findings, name: str, axis: str) -> Chart:
         Series([(_position(t.changes[name]), 100 * t.score) for t in group], label, colour, joined=False)
         for label, colour, group in groups
     ]
-    return Chart(name, axis, series, findings.is_logarithmic[name])
+    return Chart(name, axis, series, findings.is_logarithmic[name], title=f"Score against {name}")
 
 
 def write_search_report(findings: Findings) -> None:
     trials, axis = findings.trials, f"val {findings.metric.replace('_', ' ')} (%)"
-    curves = Chart("step", axis, _curves(findings))
+    curves = Chart("step", axis, _curves(findings), title="Each trial's score as it trains")
     scatters = [_scatter(findings, name, axis) for name in findings.is_logarithmic]
     rungs = ", ".join(f"{rung:.0%}" for rung in findings.rungs)
     sections = [
@@ -176,7 +176,9 @@ def write_search_report(findings: Findings) -> None:
         )
     if findings.fusion:
         series = [Series(_in_percent(findings.fusion))]
-        chart = Chart("weight of the local stream", axis, series)
+        chart = Chart(
+            "weight of the local stream", axis, series, title=f"Fusing {findings.best.name}'s streams"
+        )
         sections.append(Section("Fusion weight", [chart]))
     faults = [f"{trial.name}: {trial.message}" for trial in trials if trial.message]
     sections.append(Section("Trials", [trial_table(trials, list(findings.is_logarithmic)), *faults]))

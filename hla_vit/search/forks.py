@@ -45,6 +45,7 @@ class ForkServer:
 
     def poll(self, pids: list[int], seconds: float) -> list[int | None]:
         """The exit codes, after waiting that long for a trainer to end."""
+        assert self.process.stdout
         if select.select([self.process.stdout], [], [], max(0, seconds))[0]:
             self._read_reply()
         return [self.exit_codes[pid] for pid in pids]
