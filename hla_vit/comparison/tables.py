@@ -26,6 +26,7 @@ from hla_vit.text import printable, spreadsheet_text, without_secrets
 
 SUBJECT = "comparison"
 _MOST_SETTING_COLUMNS = 4
+_MOST_SCORE_COLUMNS = 3
 _MOST_PAIRS_SHOWN = 10
 _COSTS = ("parameters", "flop_per_image", "seconds")
 _VERDICTS = {True: "yes", False: "not shown", None: "needs more seeds"}
@@ -118,13 +119,13 @@ def _duration(seconds: float | None) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
-def _score_table(comparison: Comparison, settings: dict[str, list[str]]) -> Table:
+def _score_table(comparison: Comparison, settings: dict[str, list[str]], metrics: list[str]) -> Table:
     rows, split, metric = comparison.rows, comparison.split, comparison.metric
     over = "folds" if comparison.folds > 1 else "seeds"
     columns = {"": [row.name for row in rows]} | settings | {"seeds": [str(len(row.seeds)) for row in rows]}
     if split == "test":
         columns[f"val {_words(metric)}"] = [_score(row, "val", metric, over) for row in rows]
-    for name in dict.fromkeys([metric, *comparison.metrics(split)]):
+    for name in metrics:
         columns[f"{split} {_words(name)}"] = [_score(row, split, name, over) for row in rows]
         if name == metric and over == "folds" and any(len(row.seeds) > 1 for row in rows):
             columns["s.d. of seeds"] = [
@@ -193,8 +194,17 @@ def score_chart(comparison: Comparison, xlabel: str = "row") -> Chart:
 def sections_of(comparison: Comparison) -> list[Section]:
     settings = {name: _column(values) for name, values in comparison.differing().items()}
     fits = len(settings) <= _MOST_SETTING_COLUMNS
-    scores: list[Part] = [_score_table(comparison, settings if fits else {}), _method(comparison)]
+    metrics = list(dict.fromkeys([comparison.metric, *comparison.metrics(comparison.split)]))
+    main, further = metrics[:_MOST_SCORE_COLUMNS], metrics[_MOST_SCORE_COLUMNS:]
+    scores: list[Part] = [_score_table(comparison, settings if fits else {}, main), _method(comparison)]
     sections = [Section(f"Scores on {comparison.split}", [*scores, score_chart(comparison)])]
+    if further:
+        over = "folds" if comparison.folds > 1 else "seeds"
+        cells = [
+            [r.name, *(_score(r, comparison.split, name, over) for name in further)] for r in comparison.rows
+        ]
+        table = Table(["", *map(_words, further)], cells)
+        sections.append(Section(f"Further scores on {comparison.split}", [table]))
     if not fits:
         names = [row.name for row in comparison.rows]
         cells = [[name, *values] for name, values in settings.items()]
