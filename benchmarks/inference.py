@@ -29,7 +29,7 @@ from hla_vit.inference.export import export_onnx
 from hla_vit.model.network import HlaVit
 from hla_vit.model.saved import TrainedModel, load_model, save_model
 
-BATCH, PHOTOS, FRAMES, FRAME_SIZE = 32, 32, 48, (1280, 720)
+BATCH, PHOTOS, FRAMES, FRAME_SIZE = 32, 32, 32, (1280, 720)
 
 
 def compare(title, count, contenders, repeats=1, rounds=3):
@@ -38,7 +38,7 @@ def compare(title, count, contenders, repeats=1, rounds=3):
     for turn in range(rounds):
         for name, action in contenders.items():
             time.sleep(0.1)  # Lets the previous contender's threads stop spinning.
-            rates[name].append(count / median_seconds(action, repeats, 0 if turn else 2))
+            rates[name].append(count / median_seconds(action, repeats, 0 if turn else 1))
     medians = {name: statistics.median(values) for name, values in rates.items()}
     ours = medians.pop("predict")
     others = ", ".join(f"{name} {rate:.1f} ({ours / rate:.2f}x)" for name, rate in medians.items())
@@ -64,12 +64,22 @@ def cropped_faces(model, folder, name):
         compare(f"in batches of {len(batch)}, faces", len(batch), contenders, repeats, rounds=5)
 
 
-def plain_loop(pictures, detector, model):
-    """As one would write it: OpenCV's YuNet once on each whole picture, then the network on its faces."""
+def detect(picture, detector):
+    detector.setInputSize(picture.shape[1::-1])
+    return detector.detect(picture)[1]
+
+
+def plain_loop(pictures, detector, model, smaller_sides=()):
+    """As one would write it: OpenCV's YuNet on each whole picture, then the network on its faces.
+
+    `predict` also searches smaller copies, for the large faces that YuNet misses. `smaller_sides` adds that.
+    """
     network, pixels = model.network, model.pixels
     for picture in pictures:
-        detector.setInputSize(picture.shape[1::-1])
-        if (found := detector.detect(picture)[1]) is None:
+        for side in smaller_sides:
+            if (scale := side / max(picture.shape)) < 1:
+                detect(cv2.resize(picture, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA), detector)
+        if (found := detect(picture, detector)) is None:
             continue
         colours = cv2.cvtColor(picture, cv2.COLOR_BGR2GRAY if pixels.grey else cv2.COLOR_BGR2RGB)
         crops = [
@@ -115,6 +125,7 @@ def with_detection(model, folder, source):
         contenders = {
             "predict": lambda path=path: model.predict(path),
             "plain loop": lambda pictures=pictures: plain_loop(pictures(), detector, plain),
+            "at our sizes": lambda pictures=pictures: plain_loop(pictures(), detector, plain, (128, 640)),
         }
         compare(title, count, contenders)
 

@@ -40,8 +40,8 @@ def test_a_traced_network_gives_pytorchs_results_for_any_number_of_faces(tmp_pat
 def test_a_network_that_a_trace_would_get_wrong_stays_in_pytorch(finished_run):
     network, cpu = load_model(finished_run).network, torch.device("cpu")
     function = traced.Traced(network, lambda _, images: [images.flatten(1) + images.mean().item()])
-    for level in (0.1, 0.2, 0.3):
-        assert function(torch.full((1, 3, 2, 2), level))[0] == pytest.approx(2 * level)
+    for level in (10, 20, 30):
+        assert function(np.full((1, 2, 2, 3), level, np.uint8))[0] == pytest.approx(level / 127.5, abs=1e-5)
 
     class UsersLayer(nn.Module):
         pass

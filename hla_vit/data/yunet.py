@@ -1,35 +1,57 @@
 """The YuNet face detector in onnxruntime, which gives OpenCV's detections in about half its time."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import onnx
 import onnxruntime
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from PIL import Image
 
 _STRIDES = (8, 16, 32)
 _OUTPUTS = [f"{kind}_{stride}" for stride in _STRIDES for kind in ("cls", "obj", "bbox", "kps")]
 _SAME_BOX = 0.3
+# The way to the declared shapes in ONNX's schema: each message's fields, with their numbers and types.
+_SCHEMA: dict[str, dict[str, tuple[int, str]]] = {
+    "Model": {"graph": (7, "Graph")},
+    "Graph": {"input": (11, "Value"), "output": (12, "Value"), "value_info": (13, "Value")},
+    "Value": {"type": (2, "Type")},
+    "Type": {"tensor_type": (1, "Tensor")},
+    "Tensor": {"shape": (2, "Shape")},
+    "Shape": {},
+}
+
+
+def _without_shapes(content: bytes) -> bytes:
+    """YuNet's file declares one size of picture, but its layers take any multiple of the largest stride.
+
+    Importing `onnx` for this would add 0.7 s to a command. protobuf keeps the fields that it is not told of.
+    """
+    schema = descriptor_pb2.FileDescriptorProto(name="shapes.proto")
+    for name, fields in _SCHEMA.items():
+        message = schema.message_type.add(name=name)
+        for field, (number, kind) in fields.items():
+            label = "LABEL_REPEATED" if kind == "Value" else "LABEL_OPTIONAL"
+            message.field.add(name=field, number=number, label=label, type="TYPE_MESSAGE", type_name=kind)
+    (pool := descriptor_pool.DescriptorPool()).Add(schema)
+    model: Any = message_factory.GetMessageClass(pool.FindMessageTypeByName("Model")).FromString(content)
+    for value in (*model.graph.input, *model.graph.output, *model.graph.value_info):
+        value.type.tensor_type.ClearField("shape")
+    return model.SerializeToString()
 
 
 class YuNet:
     """Each call uses one core, and several threads may call at once."""
 
     def __init__(self, file: Path) -> None:
-        model = onnx.load_model(file, "protobuf", load_external_data=False)
-        if missing := set(_OUTPUTS) - {output.name for output in model.graph.output}:
-            raise ValueError(f"it lacks the output {min(missing)}")
-        # The file declares one size of picture, but its layers take any multiple of the largest stride.
-        del model.graph.value_info[:]
-        for value in (model.graph.input[0], *model.graph.output):
-            value.type.tensor_type.ClearField("shape")
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 3
         options.enable_mem_pattern = False  # It would keep a plan for every size of picture.
-        self._input = model.graph.input[0].name
-        self._session = onnxruntime.InferenceSession(
-            model.SerializeToString(), options, ["CPUExecutionProvider"]
-        )
+        graph = _without_shapes(file.read_bytes())
+        self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+        self._input = self._session.get_inputs()[0].name
+        if missing := set(_OUTPUTS) - {output.name for output in self._session.get_outputs()}:
+            raise ValueError(f"it lacks the output {min(missing)}")
 
     def detect(self, image: Image.Image, margin: int, min_score: float) -> tuple[np.ndarray, np.ndarray]:
         """Each face's two corners and five landmarks as (face, 7, 2), and its score.

@@ -24,6 +24,7 @@ from hla_vit.inference.portable import OPSET, TRANSLATIONS, make_portable
 from hla_vit.model.network import HlaVit, Output
 from hla_vit.model.saved import TrainedModel
 from hla_vit.outputs import MARK, check_folder, check_ours
+from hla_vit.speed.resizing import PrepareByProducts
 
 TOLERANCE = 1e-3
 
@@ -46,25 +47,17 @@ def _result(network: HlaVit, outputs: dict[str, Output], name: str) -> Tensor:
 class _Deployed(nn.Module):
     """The model in the operations that OpenCV's and TensorRT's importers take."""
 
-    resizing: Tensor
     mirroring: Tensor
 
     def __init__(self, model: TrainedModel, names: list[str]) -> None:
         super().__init__()
         self.network, self.names = model.network, names
-        # Resizing is linear. As a matrix it is exact in runtimes whose own filters differ from torch's.
-        side, size = model.pixels.size, model.network.config.image_size
-        rows = (255 * torch.eye(side, dtype=torch.uint8))[:, :, None, None].expand(-1, -1, side, 1)
-        self.register_buffer("resizing", prepare(rows, size)[:, 0, :, 0].contiguous())
+        size = model.network.config.image_size
+        self.prepare = PrepareByProducts(model.pixels.size, size)
         self.register_buffer("mirroring", torch.eye(size).flip(1))
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
-        network = self.network
-        images = pixels.float().permute(0, 3, 1, 2) / 255  # TensorRT takes uint8 only into a Cast.
-        if len(self.resizing) != network.config.image_size:
-            images = (images.mT @ self.resizing).mT @ self.resizing
-        if images.shape[1] == 1:
-            images = torch.cat([images] * 3, 1)
+        network, images = self.network, self.prepare(pixels)
         if network.config.flip_average:  # Each image is followed by its mirror image.
             images = torch.cat([images, images @ self.mirroring], 1).reshape(-1, *images.shape[1:])
         outputs, results = network(images), []

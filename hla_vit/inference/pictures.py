@@ -20,7 +20,7 @@ class Picture(NamedTuple):
     position: int
     """Of its source among the inputs."""
     path: str | None
-    content: Image.Image | BadImage | None
+    content: Image.Image | np.ndarray | BadImage | None
     """None for a photo's file, which any thread can open later."""
     frame: int | None = None
     time: float | None = None
@@ -28,6 +28,8 @@ class Picture(NamedTuple):
     def open(self) -> Image.Image:
         if isinstance(self.content, BadImage):
             raise self.content
+        if isinstance(self.content, np.ndarray):
+            return normalise(Image.fromarray(self.content))
         if self.content is not None:
             return self.content
         assert self.path is not None
@@ -72,10 +74,10 @@ def _is_batch(array: np.ndarray) -> bool:
     return array.ndim == 4 or (array.ndim == 3 and array.shape[2] > 4 and array.shape[0] != 3)
 
 
-def _own_copy(image: Image.Image | np.ndarray) -> Image.Image:
+def _own_copy(image: Image.Image | np.ndarray) -> Image.Image | np.ndarray:
     """A camera's loop may fill the same buffer again while this picture still waits for the detector."""
     if isinstance(image, np.ndarray):
-        image = Image.fromarray(_as_bytes(image))
+        return _as_bytes(image).copy()
     try:
         return normalise(image).copy()
     except OSError as error:  # A PIL image decodes only now.

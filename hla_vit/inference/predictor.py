@@ -141,6 +141,9 @@ class Predictor:
 
     def _cut(self, picture: Picture, cropped: bool) -> list[Crop]:
         origin = partial(Prediction, picture.position, picture.path, frame=picture.frame, time=picture.time)
+        array, shape = picture.content, self.model.pixels.shape
+        if cropped and isinstance(array, np.ndarray) and np.atleast_3d(array).shape == shape:
+            return [Crop(origin((0, 0, *shape[:2])), array.reshape(shape))]  # Already as the model takes it.
         try:
             image = picture.open()
         except BadImage as error:
@@ -224,11 +227,11 @@ class Predictor:
 
     def _fields(self, pixels: np.ndarray, embeddings: bool) -> Iterator[dict[str, Any]]:
         """The fields of each face's prediction."""
-        network = self.model.network
-        images = network_input(network, torch.from_numpy(pixels))
         if self.traced:
-            values, features = self.traced(images)
+            values, features = self.traced(pixels)
         else:
+            network = self.model.network
+            images = network_input(network, torch.from_numpy(pixels))
             values, features = (each.cpu().numpy() for each in _answers(network, images, self.precision))
         probabilities = softmax(values[:, : len(self.model.classes)])
         for face, shares in enumerate(probabilities):
