@@ -46,7 +46,7 @@ def _parser() -> Parser:
     add("--images", metavar="DIR", help="where a label file's images are (beside it)")
     add("--path-column", metavar="COLUMN", help="the column of the images")
     add("--label-column", metavar="COLUMN", help="the column of the labels, or several of votes (a,b,c)")
-    add("--split-column", metavar="COLUMN", help="the column of the splits")
+    add("--split-column", metavar="COLUMN", help="the column of the splits; none ignores it")
     add("--group-column", metavar="COLUMN", help="the column of the people or clips")
     add(
         "--box-columns",

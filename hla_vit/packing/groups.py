@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 
 from hla_vit.errors import UserError, some
-from hla_vit.packing.labels import EXPRESSIONS, canonical, expression_in
+from hla_vit.packing.labels import EXPRESSIONS, canonical, expression_in, words
 from hla_vit.packing.readers.base import PackOptions, Sample, Source, captured, compile_pattern
 from hla_vit.packing.readers.tree import ARCHIVE_SUFFIXES
 from hla_vit.packing.splits import places, split_name
@@ -19,6 +19,16 @@ PERSON = re.compile(
 CLIP = re.compile(r"(clip|video|vid|seq|sequence|session|take)[\s_-]?\d+|\d{4,}", re.IGNORECASE)
 # What cameras and scripts call any image.
 _GENERIC = set("img image images pic picture photo face frame file sample dsc dscn dscf pxl aligned".split())
+# What tools add after an image's number.
+_PROCESSED = "aligned align crop cropped face resized gray grey rgb flip flipped aug jpg jpeg png".split()
+# When, where or how people were recorded.
+_OCCASIONS = set(
+    "session sess ses day week month visit round take trial run batch part phase wave lab site room studio "
+    "cam camera view angle pose light lighting condition task morning noon afternoon evening night monday "
+    "tuesday wednesday thursday friday front frontal left right profile side up down dark bright dim strong "
+    "weak indoor outdoor".split()
+)
+_DATE = re.compile(r"(19|20)\d\d[._-]?[01]\d[._-]?[0-3]\d|\d\d[._-]\d\d[._-](19|20)\d\d")
 
 Groups = list[str | None]
 
@@ -59,15 +69,24 @@ def _guesses(samples: Sequence[Sample]) -> Iterator[tuple[Groups, str]]:
         match[0] if (match := PERSON.match(stem)) and not stem[match.end() :][:1].isalnum() else None
         for stem in stems
     ]
-    for groups in folders:
-        if _are_people(groups):
-            yield groups, "the folders' names"
+    if personal := list(filter(_are_people, folders)):
+        yield _level_of_people(personal), "the folders' names"
     if _repeats(people) and 2 * people.count(None) < len(people):
         yield people, "the start of the file names"
-    for groups in folders:
-        if _can_be_carved(samples, groups):
-            yield groups, "the folders' names"
-    if _repeats(names := _by_repeated_name(samples, stems)) and _can_be_carved(samples, names):
+    levels = [groups for groups in folders if _can_be_carved(samples, groups)]
+    level = _level_of_people(levels) if levels else None
+    if level and not _are_occasions(level):
+        yield level, "the folders' names"
+    names = _by_repeated_name(samples, stems)
+    are_groups = _repeats(names) and _can_be_carved(samples, names)
+    if level and not (
+        are_groups
+        and 2 * names.count(None) < len(names)
+        and _recurring(names, level)
+        and not _are_occasions(names)
+    ):
+        yield level, "the folders' names"
+    if are_groups:
         yield names, "file names that differ only in a trailing number"
     # Roboflow writes each augmented copy of NAME.jpg as NAME_jpg.rf.HASH.jpg.
     if _repeats(originals := [stem.partition(".rf.")[0] if ".rf." in stem else None for stem in stems]):
@@ -88,6 +107,44 @@ def _repeats(groups: Groups) -> bool:
 def _are_people(groups: Groups) -> bool:
     names = {group for group in groups if group}
     return len(names) > 1 and 2 * sum(bool(PERSON.fullmatch(name)) for name in names) > len(names)
+
+
+def _are_occasions(groups: Groups) -> bool:
+    names = {group for group in groups if group}
+    return 2 * sum(bool(_OCCASIONS.intersection(words(name)) or _DATE.match(name)) for name in names) > len(
+        names
+    )
+
+
+def _recurring(inner: Groups, outer: Groups) -> int:
+    """How many of the inner names lie under several outer ones."""
+    homes = Counter(name for name, home in set(zip(inner, outer, strict=True)) if name and home)
+    return sum(count > 1 for count in homes.values())
+
+
+def _level_of_people(levels: Sequence[Groups]) -> Groups:
+    """The outermost level, unless the same people recur below it, as in `day1/anna` and `day2/anna`."""
+    chosen = levels[0]
+    for inner in levels[1:]:
+        outer_names, names = (sorted(filter(None, set(groups))) for groups in (chosen, inner))
+        recurring = _recurring(inner, chosen)
+        are_clips = all(CLIP.fullmatch(name) and not name.isdigit() for name in names)
+        if not recurring or are_clips or _are_occasions(inner):
+            continue
+        # `001` or `rec1` in each folder is a counter, unless the folders are no people.
+        are_counters = len({tuple(words(name)) for name in names}) == 1 and not _are_people(inner)
+        if _are_occasions(chosen):
+            if not are_counters:
+                chosen = inner
+                continue
+        elif are_counters or 2 * recurring <= len(names) or len(names) < len(outer_names):
+            continue
+        raise UserError(
+            f"The people could be the folders {some(outer_names)} or the folders {some(names)}, which recur "
+            "below them. Say which with --group-pattern, such as '^([^/]+)/' for the outermost folder or "
+            "'^[^/]+/([^/]+)/' for the next."
+        )
+    return chosen
 
 
 def _can_be_carved(samples: Sequence[Sample], groups: Groups) -> bool:
@@ -144,8 +201,16 @@ def _by_repeated_name(samples: Sequence[Sample], stems: Sequence[str]) -> Groups
         ]
         return "_".join(part for part in parts if canonical(part) != expression_in(part)) or None
 
+    # After the number may come a tool's word, or whatever most names end in.
+    spread = stems[:: 1 + len(stems) // 1000]
+    ending, count = Counter(re.split(r"\d", stem)[-1] for stem in spread).most_common(1)[0]
+    usual = re.escape(ending) if 2 * count > len(spread) else ""
     # Without a separator, only after a word: the digits at the end of a hash are no counter.
-    numbered = re.compile(r"(?:(.*?)[\s._-]+\(?|((?:.*[\s._-])?[^\W\d_]{3,}))\d+\)?")
+    numbered = re.compile(
+        r"(?:(.*?)[\s._-]+(?:\(|f|fr|t|no?)?|((?:.*[\s._-])?[^\W\d_]{3,}))\d+\)?"
+        rf"(?:{usual}|(?:[\s._-]+(?:{'|'.join(_PROCESSED)}))+)?",
+        re.IGNORECASE,
+    )
     matches = map(numbered.fullmatch, stems)
     names = [name_in(match[1] or match[2] or "") if match else None for match in matches]
     labels = defaultdict(set)

@@ -13,10 +13,22 @@ from hla_vit.packing.groups import find_groups
 from hla_vit.packing.labels import EXPRESSIONS, canonical, names_for, number, parse_order
 from hla_vit.packing.readers.base import READER_OPTIONS, PackOptions, Reader, Sample, Source, flag
 from hla_vit.packing.readers.tree import Tree
-from hla_vit.packing.splits import places, split_name, split_prefix
+from hla_vit.packing.split_lists import listed_splits
+from hla_vit.packing.splits import HELD_OUT, places, split_name, split_prefix, splits_of_files
 from hla_vit.registry import parts
 
 _NESTED_ARCHIVES = 3  # RAF-DB comes as a zip that holds zips.
+# By how a problem's text starts. Any other is taken for damage.
+_REMEDIES = {
+    "its split": "write train, val or test in the split column, or carve new splits with --resplit",
+    "no label": "give each row a label, in a column that is headed label or named with --label-column",
+    "no face box": "give each row a box of four numbers, or ignore the boxes with --box-columns none",
+    "its rows conflict": "keep one row for each image",
+    "its row has": "give each row one cell for each column",
+    "its votes": "write each vote as a number",
+    "not in a class folder": "move each image into a class folder",
+    "--label-pattern": "widen --label-pattern",
+}
 
 
 def readers() -> dict[str, Reader]:
@@ -37,7 +49,7 @@ def read_source(location: str, options: PackOptions, scratch: Path, out: Path) -
     _check_inputs_apart(out, tree, source)
     _list_unread_files(source, tree)
     source.leave_out(lambda sample: sample.left_out)
-    _settle_splits(source, tree)
+    _settle_splits(source, tree, options)
     _settle_repeats(source)
     if not source.samples:
         raise UserError(f"{tree.source} holds no labelled images in the {name} layout. Check --format.")
@@ -60,15 +72,21 @@ def read_source(location: str, options: PackOptions, scratch: Path, out: Path) -
 def check_skipped(samples: Sequence[Sample], skipped: Mapping[int, str], max_skipped: float) -> None:
     if 100 * len(skipped) > max_skipped * len(samples):
         examples = (f"{samples[position].source}: {why}" for position, why in skipped.items())
-        remedies = ["Check that the download is whole"]
+        remedies = list(dict.fromkeys(map(_remedy, skipped.values())))
         if "missing file" in skipped.values():
             remedies.append("give the folder of the images with --images")
         if len(skipped) < len(samples):
             remedies.append(f"allow more than {max_skipped:g}% with --max-skipped PERCENT")
+        advice = ", or ".join(remedies)
         raise UserError(
             f"At least {len(skipped):,} of {len(samples):,} images cannot be used ({some(examples)}). "
-            f"{', or '.join(remedies)}."
+            f"{advice[0].upper()}{advice[1:]}."
         )
+
+
+def _remedy(problem: str) -> str:
+    known = (remedy for start, remedy in _REMEDIES.items() if problem.startswith(start))
+    return next(known, "check that the download is whole")
 
 
 def _choose_reader(tree: Tree, options: PackOptions) -> tuple[str, Reader]:
@@ -114,12 +132,16 @@ def _list_unread_files(source: Source, tree: Tree) -> None:
             source.left_out.append(Sample(name, None, "", "", left_out=why))
 
 
-def _settle_splits(source: Source, tree: Tree) -> None:
-    """Where the reader gave no split, the folders may, or else the file names, or the source's own name."""
+def _settle_splits(source: Source, tree: Tree, options: PackOptions) -> None:
+    """Where the reader gave no split, the folders may, or else lists, file names or the source's name."""
     samples = source.samples
     if not all(sample.split for sample in samples):
         found = places(sample.source.rpartition("/")[0] for sample in samples)
         splits = [sample.split or found[sample.source.rpartition("/")[0]].split for sample in samples]
+        if not any(splits):
+            splits = listed_splits(tree, [sample.source for sample in samples], options.resplit)
+        if not any(splits):
+            splits = splits_of_files([sample.source for sample in samples])
         if not any(splits) and all(split_prefix(sample.source) for sample in samples if not sample.problem):
             splits = [split_prefix(sample.source) for sample in samples]
         if not any(splits) and split_name(tree.name) == "test":
@@ -128,6 +150,7 @@ def _settle_splits(source: Source, tree: Tree) -> None:
             source.samples = [
                 sample._replace(split=split) for sample, split in zip(samples, splits, strict=True)
             ]
+    _settle_held_out(source)
     labels = defaultdict(set)
     for sample in source.samples:
         labels[sample.split].add(sample.label)
@@ -138,6 +161,22 @@ def _settle_splits(source: Source, tree: Tree) -> None:
         if others and labels[split] and (not names or placeholder):
             reason = f"images of the source's {split} split, which has no labels"
             source.leave_out(lambda sample: reason if sample.split == split else None)  # noqa: B023
+
+
+def _settle_held_out(source: Source) -> None:
+    """A split such as `eval` is test, or val beside a test. Alone, or beside both, it is no split."""
+    splits = {sample.split for sample in source.samples}
+    if HELD_OUT not in splits:
+        return
+    lacking = [split for split in ("test", "val") if split not in splits]
+    meant = lacking[0] if lacking and splits - {HELD_OUT, None} else None
+    source.samples = [
+        sample._replace(split=meant) if sample.split == HELD_OUT else sample for sample in source.samples
+    ]
+    if meant:
+        source.notes.append(
+            f"The source's held-out images, which it calls neither val nor test, are {meant}."
+        )
 
 
 def _settle_repeats(source: Source) -> None:
@@ -229,7 +268,7 @@ def _finish_splits(source: Source, options: PackOptions) -> None:
     usable = [sample for sample in source.samples if not sample.problem]
     splits = {sample.split for sample in usable}
     if options.resplit:
-        if splits <= {None, "train"}:
+        if splits in ({None}, {"train"}) and not source.has_split_column:
             raise UserError("--resplit does not apply, because the source has no val or test. Leave it out.")
         source.samples = [sample._replace(split=None) for sample in source.samples]
         source.notes.append("The source's own splits are ignored, as --resplit asks.")
@@ -237,7 +276,8 @@ def _finish_splits(source: Source, options: PackOptions) -> None:
         outside = [sample.source for sample in usable if not sample.split]
         raise UserError(
             f"Some images belong to train, val or test, but {len(outside):,} belong to none "
-            f"({some(outside)}). Give every image a split, or ignore the splits with --resplit."
+            f"({some(outside)}). Give every image a split called train, val or test, or ignore the splits "
+            "with --resplit."
         )
     elif splits == {"val"}:
         source.samples = [sample._replace(split="test") for sample in source.samples]

@@ -10,6 +10,7 @@ from io import TextIOWrapper
 from itertools import chain, islice
 from lzma import LZMAError
 from pathlib import Path
+from typing import Any
 from zipfile import BadZipFile
 
 import fsspec.compression
@@ -61,6 +62,25 @@ def filled_width(row: Row) -> int:
 def as_text(value: object) -> str:
     """A value from JSON or Parquet as a CSV would hold it."""
     return "" if value is None else str(int(value) if isinstance(value, bool) else value).strip()
+
+
+def flat_records(record: dict[str, Any]) -> list[dict[str, Any]]:
+    """A nested record with keys such as `objects.bbox`, once for each of its face boxes."""
+    flat: dict[str, Any] = {}
+    for key, value in record.items():
+        if isinstance(value, list) and value and all(isinstance(each, dict) for each in value):
+            value = {inner: [each.get(inner) for each in value] for inner in value[0]}
+        if isinstance(value, dict):
+            flat |= {f"{key}.{inner}": each for inner, each in value.items()}
+        else:
+            flat[key] = value
+    lists = {key: value for key, value in flat.items() if isinstance(value, list) and value}
+    boxes = [key for key in lists if "box" in str(key).lower() and isinstance(lists[key][0], list)]
+    if not boxes:
+        return [flat]
+    count = len(lists[boxes[0]])
+    per_face = {key: value for key, value in lists.items() if len(value) == count}
+    return [flat | {key: value[face] for key, value in per_face.items()} for face in range(count)]
 
 
 def read_rows(path: Path, is_first: Callable[[Row], bool], expected: str) -> Rows:
@@ -158,7 +178,7 @@ def _json_rows(path: Path) -> Rows:
     for number, line in enumerate(_lines(path), 1):
         if line.strip():
             try:
-                records.append((number, dict(json.loads(line))))
+                records += [(number, record) for record in flat_records(dict(json.loads(line)))]
             except (ValueError, TypeError):
                 raise UserError(
                     f"{path}, line {number} is not a JSON object. Correct or remove it."

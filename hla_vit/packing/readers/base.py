@@ -119,6 +119,7 @@ class Source:
     """The --classes of the dataset's protocol."""
     balanced: bool = False
     may_contradict_folders: bool = False
+    has_split_column: bool = False
     left_out: list[Sample] = field(default_factory=list)
 
     def leave_out(self, reason: Callable[[Sample], str | None]) -> None:

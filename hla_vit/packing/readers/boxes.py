@@ -19,9 +19,23 @@ _HEADINGS = [
             "minx miny maxx maxy",
             "x0 y0 x1 y1",
             "x1 y1 x2 y2",
+            "l t r b",
+            "xtl ytl xbr ybr",
+            "startx starty endx endy",
+            "xstart ystart xend yend",
         ),
         "cxcywh": ("cx cy w h", "xcenter ycenter width height", "centerx centery width height"),
-        "xywh": ("x y w h", "x y width height", "left top width height", "x1 y1 w h", "x1 y1 width height"),
+        "xywh": (
+            "x y w h",
+            "x y width height",
+            "left top width height",
+            "x1 y1 w h",
+            "x1 y1 width height",
+            "l t w h",
+            "left top w h",
+            "xmin ymin w h",
+            "xmin ymin width height",
+        ),
     }.items()
     for headings in choices
 ]
@@ -82,7 +96,7 @@ def find_box_columns(
             # In fractions, x and y are as often the centre as the corner.
             if style != "xywh" or not any(is_relative(box) for row in top if (box := boxes.box(row))):
                 return boxes
-        if len(found) >= 3 and "x3" not in keys:
+        if len(found) >= 3 and "x3" not in keys and not {"r", "g", "b"} <= set(keys):
             suspects += found
     if suspects:
         raise UserError(

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain, islice, product
 
 from hla_vit.errors import UserError, some
 from hla_vit.packing.affect import NO_CLASS, find_affect_columns, to_affect
 from hla_vit.packing.labels import EXPRESSIONS, canonical, expression_in, number, words
 from hla_vit.packing.readers.base import PackOptions, Sample, Source
 from hla_vit.packing.readers.boxes import find_box_columns, is_relative, refuse_unnamed_boxes
+from hla_vit.packing.readers.flags import find_split_flags, flagged_split, unflagged_split
 from hla_vit.packing.readers.votes import class_names, find_vote_columns, to_votes, winner
 from hla_vit.packing.splits import places, split_in, split_name
 from hla_vit.packing.tables import Row, Rows, cell, column_key, filled_width, names_an_image
@@ -22,8 +23,18 @@ HEADINGS = {
 }
 # People come before clips, since a person may have several.
 _GROUPS = (
-    "subject person participant actor identity patient speaker performer clip video sequence group".split()
-)
+    "subject subj sub person participant actor identity patient speaker performer individual volunteer "
+    "pid user model clip video vid movie sequence seq group"
+).split()
+_GROUP_SUFFIXES = ("id", "", *"name no nr num number code idx index file filename path".split())
+_GROUP_RANKS = {
+    prefix + group + suffix: rank
+    for rank, (group, prefix, suffix) in enumerate(
+        product(_GROUPS, ("", "source", "original"), _GROUP_SUFFIXES)
+    )
+}
+# With one or two values, these are a study's conditions or the like.
+_VAGUE_GROUPS = "group groupid groupname model modelname sub seq movie".split()
 _NOT_LABELS = set("id index idx unnamed n total count sum votes raters width height".split())
 _BLANKS = {"", ".", "-", "?", "na", "n/a", "#n/a", "nan", "null"}
 _ROWS_TO_JUDGE_BY = 200
@@ -41,14 +52,18 @@ def named_column(flag: str, headings: Row, asked: str, where: object) -> int:
     raise UserError(f"{where} has no column '{asked}'. Give {flag} a heading or a position from 1.")
 
 
+def _group_columns(keys: list[str]) -> list[int]:
+    """Those whose heading names a group, the most telling first."""
+    return [keys.index(key) for key in sorted(_GROUP_RANKS.keys() & keys, key=_GROUP_RANKS.__getitem__)]
+
+
 def find_column(role: str, headings: Row, asked: str | None, where: object) -> int | None:
     """The column that the user named, or the only one whose heading is evident."""
     if asked:
         return named_column(f"--{role}-column", headings, asked, where)
     keys = [column_key(heading) for heading in headings]
     if role == "group":
-        names = (group + suffix for group in _GROUPS for suffix in ("id", "", "name", "no", "number"))
-        return next((keys.index(name) for name in names if name in keys), None)
+        return next(iter(_group_columns(keys)), None)
     evident = [index for index, key in enumerate(keys) if key in HEADINGS[role].split()]
     if len(evident) > 1:
         choices = " and ".join(f"'{headings[index]}'" for index in evident)
@@ -75,8 +90,12 @@ class Table:
         self.headings = (
             headings[: filled_width(headings)] if headings else [""] * max(set(widths), key=widths.count)
         )
-        self.split = find_column("split", self.headings, options.split_column, name)
-        self.group = find_column("group", self.headings, options.group_column, name)
+        has_splits = (options.split_column or "").lower() != "none"
+        self.split: int | None = None
+        self.flags: dict[int, str] = {}
+        if has_splits:
+            self._find_splits()
+        self.group = self._find_group()
         self.boxes = find_box_columns(name, self.headings, self.top, options.box_columns, self._box_column)
         self.affect = find_affect_columns(self.headings)
         self.label: int | None = None
@@ -92,7 +111,7 @@ class Table:
             self.image = _only(self._free(names_an_image))
         if self.image is None:
             raise self._which("path")
-        if self.split is None:
+        if has_splits and self.split is None and not self.flags:
             self.split = _only(self._free(split_name))
         if not asked:
             self._find_labels()
@@ -100,6 +119,30 @@ class Table:
             self.group = None
         if not headings and not options.box_columns:
             refuse_unnamed_boxes(name, self.top, self._free())
+
+    def _all_rows(self) -> list[Row]:
+        """For what the top of a sorted table cannot show. Most tables are never held whole."""
+        numbered = list(self._rows)
+        self._rows = chain(numbered)
+        return [row for _, row in numbered]
+
+    def _find_splits(self) -> None:
+        asked = self.options.split_column
+        column = find_column("split", self.headings, asked, self.name)
+        columns = range(len(self.headings)) if column is None else [column]
+        self.flags = find_split_flags(self.headings, columns, self.top, self._all_rows, bool(asked))
+        self.split = None if self.flags else column
+
+    def _find_group(self) -> int | None:
+        if asked := self.options.group_column:
+            return named_column("--group-column", self.headings, asked, self.name)
+        keys = [column_key(heading) for heading in self.headings]
+        for column in _group_columns(keys):
+            if self._mostly(column, names_an_image):
+                continue
+            if keys[column] not in _VAGUE_GROUPS or len({cell(row, column) for row in self._all_rows()}) > 2:
+                return column
+        return None
 
     def _box_column(self, asked: str) -> int:
         return named_column("--box-columns", self.headings, asked, self.name)
@@ -123,6 +166,7 @@ class Table:
             self.label,
             self.split,
             self.group,
+            *self.flags,
             *self.affect,
             *(self.boxes.columns if self.boxes else ()),
         }
@@ -132,7 +176,9 @@ class Table:
 
     def _find_labels(self) -> None:
         numeric = list(filter(self._may_hold_labels, self._free(lambda text: to_votes(text) is not None)))
-        self.votes = find_vote_columns(self.headings, self.top, numeric, self.label is not None)
+        self.votes = find_vote_columns(
+            self.name, self.headings, self.top, self._all_rows, numeric, self.label is not None
+        )
         if self.votes or self.label is not None:
             return
         has_header = any(self.headings)
@@ -179,7 +225,8 @@ class Table:
         return samples
 
     def _sample(self, line: int, row: Row, locate: Locate) -> Sample:
-        split, group = cell(row, self.split), cell(row, self.group)
+        split = flagged_split(row, self.flags) if self.flags else cell(row, self.split)
+        group = cell(row, self.group)
         box = self.boxes.box(row) if self.boxes else None
         sample = locate(row, split_name(split))
         sample = sample._replace(
@@ -197,7 +244,7 @@ class Table:
         )
         if sample.problem and self._names_images and not names_an_image(cell(row, self.image)):
             return sample._replace(left_out="rows that name no image")  # Such as a row of totals.
-        if self.split is not None and not sample.split:
+        if (split or self.split is not None) and not sample.split and not self.options.resplit:
             return sample._replace(problem=f"its split '{split}' is not train, val or test")
         if self.boxes and not box:
             return sample._replace(problem="no face box")
@@ -243,14 +290,17 @@ def read_tables(dataset: str, tables: Iterable[tuple[Table, Locate]], options: P
     voted = [table for table, _ in parts if table.votes]
     source.vote_columns = tuple(dict.fromkeys(name for table in voted for name in table.vote_columns))
     for table, samples in parts:
-        split = split_in(table.name)
+        split = split_in(table.name) or unflagged_split(table.flags)
+        if split in table.flags.values():  # The rows of train.csv that are not `is_train`.
+            split = unflagged_split(table.flags)
         if len(parts) == 1:  # A lone table's name counts for less than the folders of its images.
             folders = places(sample.source.rpartition("/")[0] for sample in samples)
             split = (
                 None
                 if any(place.split for place in folders.values())
-                else split_in(table.name.rpartition("/")[2])
+                else unflagged_split(table.flags) or split_in(table.name.rpartition("/")[2])
             )
+        source.has_split_column |= table.split is not None
         for sample in samples:
             votes = dict(zip(table.vote_columns, sample.votes or (), strict=False))
             aligned = tuple(votes.get(name, 0) for name in source.vote_columns)

@@ -11,7 +11,7 @@ from hla_vit.errors import UserError, first_line, some
 from hla_vit.packing.readers.base import COLUMN_OPTIONS, PackOptions, Reader, Sample, Source, Spill
 from hla_vit.packing.readers.columns import Locate, Table, find_column, read_tables
 from hla_vit.packing.readers.tree import Tree
-from hla_vit.packing.tables import Row, Rows, as_text
+from hla_vit.packing.tables import Row, Rows, as_text, flat_records
 from hla_vit.registry import register
 
 
@@ -42,6 +42,10 @@ def _open_table(file: pq.ParquetFile, name: str, options: PackOptions, spill: Sp
         raise UserError(f"{name} has the columns {some(headings, 8)}. Name the images' with --path-column.")
     names = {} if options.labels else _class_names(file.schema_arrow)
     images: list[Sample] = []
+    for field in file.schema_arrow:
+        inner = getattr(field.type, "value_type", field.type)
+        if pa.types.is_struct(inner) and "box" in f"{field.name} {inner}".lower():
+            headings = [*headings, *(f"{field.name}.{child.name}" for child in inner)]
 
     def rows() -> Rows:
         """The image's cell is its position in `images`."""
@@ -50,14 +54,16 @@ def _open_table(file: pq.ParquetFile, name: str, options: PackOptions, spill: Sp
                 picture = record[headings[image]]
                 if not isinstance(picture, dict):
                     picture = {"path" if isinstance(picture, str) else "bytes": picture}
-                row = [_cell(value, names.get(heading, [])) for heading, value in record.items()]
-                row[image], content = str(len(images)), picture.get("bytes")
+                position, content = str(len(images)), picture.get("bytes")
                 source = picture.get("path") or f"{name}/{len(images)}"
                 if isinstance(content, bytes) and content:
                     images.append(Sample(source, None, "", spill.add(content)))
                 else:
                     images.append(Sample(source, None, "", "", problem="no image bytes"))
-                yield len(images), row
+                for face in flat_records(record):
+                    row = [_cell(face.get(heading), names.get(heading, [])) for heading in headings]
+                    row[image] = position
+                    yield len(images), row
 
     def locate(row: Row, split: str | None) -> Sample:
         return images[int(row[image])]
