@@ -112,3 +112,16 @@ def test_the_hashes_of_affectnets_size_take_a_megabyte(tmp_path):
     hashes = np.unique(np.random.RandomState(0).randint(0, 2**40, 283_901, np.int64))
     write_trained_on(path := tmp_path / "hashes.parquet", TrainedOn((), hashes), {})
     assert path.stat().st_size < 1e6 and np.array_equal(read_trained_on(path)[0].hashes, hashes)
+
+
+def test_a_pack_that_is_all_test_is_scored_without_the_trained_images(finished_run, faces, tmp_path):
+    for split in ("train", "test"):
+        for file in (faces / split).glob("*/drawn00000.ppm"):
+            (home := tmp_path / "source/test" / file.parent.name).mkdir(parents=True, exist_ok=True)
+            shutil.copy(file, home / f"{len(split)}.ppm")
+    cli("pack", tmp_path / "source", tmp_path / "pack")
+    scores = json.loads(
+        cli("eval", finished_run, "--data", tmp_path / "pack", "--json", "--out", tmp_path / "out")
+    )
+    assert (scores["training_overlap"]["images"], scores["count"]) == (7, 7)
+    assert any("compressed again" in note for note in scores["notes"])

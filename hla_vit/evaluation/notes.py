@@ -28,6 +28,12 @@ def overlap_notes(model: TrainedModel, split: Split, overlap: dict[str, Any]) ->
             f"{trained:,} of these {total:,} images are copies of training images. They are included, as in "
             "the run's own report."
         )
+    is_other_pack = all(each.fingerprint != split.pack.fingerprint for each in model.trained_on.sets)
+    if trained < total and overlap["complete"] and is_other_pack:
+        notes.append(
+            "This is not a pack that the model was trained on. Exact copies of its training images are "
+            "recognised here, but not those that were cropped, edited or compressed again."
+        )
     for each in model.trained_on.sets:
         subject = "This model" if each is model.trained_on.sets[-1] else "The model that it started from"
         if each.kinds and not each.is_recognisable_in(split):

@@ -45,7 +45,9 @@ def print_csv(predictions: Iterable[Prediction], columns: Columns, embedding_siz
     writer.writerow(map(spreadsheet_text, headings))
     for each in predictions:
         path, label, error = (spreadsheet_text(text or "") for text in (each.path, each.label, each.error))
-        classified = [label, *each.probabilities.values()] if each.probabilities else [""] * len(of_classes)
+        classified: list[object] = [""] * len(of_classes)
+        if each.probabilities:
+            classified[0], classified[1:] = label, each.probabilities.values()
         numbers = [getattr(each, name) for name in columns.numbers]
         embedding = each.embedding or [""] * embedding_size
         writer.writerow([path, *(each.box or [""] * 4), *classified, error, *numbers, *embedding])

@@ -85,7 +85,9 @@ class HlaVit(nn.Module):
             outputs[name] = Output(features.to(dtype), logits.to(dtype), affect)
         return outputs
 
-    def _streams_on(self, feature_map: Tensor, draws: Draws | None = None) -> dict[str, tuple[Tensor, ...]]:
+    def _streams_on(
+        self, feature_map: Tensor, draws: Draws | None = None
+    ) -> dict[str, tuple[Tensor, Tensor]]:
         outputs = {}
         for name, stream in self.streams.items():
             output = _call(stream, feature_map, draws, f"stream {name}")

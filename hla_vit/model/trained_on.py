@@ -72,13 +72,13 @@ class TrainedOn:
         return self._overlaps[key]
 
     def _find_overlap(self, split: Split) -> np.ndarray:
-        found, train = self._contains(split), split.pack.split("train")
+        found, train = self._contains(split), Split(split.pack, ("train",))
         copies = split.columns("copy_of_train")["copy_of_train"].to_numpy()
         of_this_pack = [each for each in self.sets if each.fingerprint == split.pack.fingerprint]
         if unhashed := [name for each in of_this_pack if not each.kinds for name in each.splits]:
             pictures = Split(split.pack, tuple(unhashed)).hashes["picture"]
             return found | copies | np.isin(split.hashes["picture"], pictures)
-        if self._contains(train).all():
+        if len(train) and self._contains(train).all():
             return found | copies
         if of_this_pack:
             # Only part of train was used. The index does not say which picture a near copy is near to.

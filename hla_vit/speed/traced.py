@@ -67,9 +67,10 @@ class _ToTrace(nn.Module):
         count, side, _, channels = shape
         self.network, self.function = copy.deepcopy(network), function
         self.prepare = PrepareByProducts(side, network.config.image_size)
+        convolution: Any = _FixedWinograd if count > 1 else nn.Conv2d
         for layer in self.modules():
             if isinstance(layer, winograd.WinogradConv2d):
-                layer.__class__ = _FixedWinograd if count > 1 else nn.Conv2d
+                layer.__class__ = convolution
             elif isinstance(layer, nn.PReLU):
                 layer.__class__ = nn.PReLU
         if channels == 1:

@@ -130,7 +130,9 @@ class Validator:
 
 
 def headline_scores(scores: dict[str, Any]) -> dict[str, float]:
-    flat = {name: scores[name] for name in ("accuracy", "mean_class_accuracy", "loss") if name in scores}
+    flat: dict[str, float] = {
+        name: scores[name] for name in ("accuracy", "mean_class_accuracy", "loss") if name in scores
+    }
     flat |= scores.get("metrics", {})
     if (affect := scores.get("affect")) and affect["count"]:
         flat["ccc"] = affect["ccc"]
