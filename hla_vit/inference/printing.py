@@ -3,7 +3,7 @@
 import csv
 import json
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -45,11 +45,9 @@ def print_csv(predictions: Iterable[Prediction], columns: Columns, embedding_siz
     writer.writerow(map(spreadsheet_text, headings))
     for each in predictions:
         path, label, error = (spreadsheet_text(text or "") for text in (each.path, each.label, each.error))
-        classified: list[object] = [""] * len(of_classes)
-        if each.probabilities:
-            classified[0], classified[1:] = label, each.probabilities.values()
+        classified = [label, *each.probabilities.values()] if each.probabilities else [""] * len(of_classes)
         numbers = [getattr(each, name) for name in columns.numbers]
-        embedding = each.embedding or [""] * embedding_size
+        embedding: Sequence[object] = each.embedding or [""] * embedding_size
         writer.writerow([path, *(each.box or [""] * 4), *classified, error, *numbers, *embedding])
 
 
