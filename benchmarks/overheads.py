@@ -1,4 +1,4 @@
-"""What surrounds the steps: a second rank, a checkpoint, and a search's wrapping of a trial.
+"""What surrounds the steps: a second rank, and a checkpoint.
 
 python -m benchmarks.overheads
 """
@@ -11,18 +11,10 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.common import HLA_VIT, median_seconds, metrics, noise_pack, ranks, run
-from hla_vit.config import Config, preset, to_yaml
-from hla_vit.cores import usable_cores
+from benchmarks.common import median_seconds, metrics, noise_pack, ranks, run
+from hla_vit.config import Config
 from hla_vit.model.network import HlaVit
-from hla_vit.search import driver
-from hla_vit.search.cluster import connected
-from hla_vit.search.journal import opened_journal
-from hla_vit.search.resources import Resources
-from hla_vit.search.study import Study
 from hla_vit.training import checkpoint
-
-TRIALS = 3
 
 
 def two_rank_efficiency(pack, scratch):
@@ -63,30 +55,8 @@ def checkpoint_cost(scratch):
     )
 
 
-def trial_overhead(pack, scratch):
-    study = Study(preset("demo", {"data": str(pack), "out": str(scratch / "search"), "train.max_steps": 20}))
-    (scratch / "plain.yaml").write_text(to_yaml(study.config))
-    outs = (scratch / f"plain{number}" for number in range(TRIALS))
-    plain = median_seconds(
-        lambda: run(*HLA_VIT, "train", "--config", scratch / "plain.yaml", "--out", next(outs)), TRIALS, 0
-    )
-    with (
-        opened_journal(study.config.run_folder, {}) as journal,
-        connected(Resources(cpus=usable_cores())) as allocation,
-    ):
-        trials = [journal.add(study.trial(str(number), {})) for number in range(TRIALS)]
-        start = time.perf_counter()
-        driver.run(
-            driver.Work(journal, study.config, "val_accuracy", iter(trials), lambda trial: None), allocation
-        )
-        each = (time.perf_counter() - start) / TRIALS
-    assert all(trial.status == "finished" for trial in trials)
-    print(f"a plain run: {plain:.1f} s; as a trial: {each:.1f} s; overhead {each - plain:.1f} s")
-
-
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         data = noise_pack(Path(folder), 20)
         checkpoint_cost(Path(folder))
-        trial_overhead(data, Path(folder))
         two_rank_efficiency(data, Path(folder))

@@ -201,9 +201,8 @@ def test_explain_draws_each_models_maps(finished_run, data, faces, tmp_path):
     _, maps = attention_maps(load_model(finished_run).network, pixels)
     assert list(maps) == ["local attention", "attention rollout", "Grad-CAM"]
     assert all(values.shape == (4, 4) and values.min() >= 0 for values in maps.values())
-    assert (
-        0.25 < maps["attention rollout"].sum() < 0.75
-    )  # Two blocks leave a quarter or more on the class token.
+    # Two blocks leave a quarter or more on the class token.
+    assert 0.25 < maps["attention rollout"].sum() < 0.75
     baseline = load_model(tmp_path / "baseline").network
     probabilities, maps = attention_maps(baseline, pixels)
     # On a pooled linear head, Grad-CAM is the class activation map.

@@ -164,9 +164,8 @@ class Augmenter(nn.Module):
     def forward(self, batch: Batch, draws: Mapping[str, Tensor]) -> Batch:
         changed = batch._replace(images=unit_range(batch.images))
         for name, step in self.steps.items():
-            if (
-                name.removeprefix("augmentation ") in self.extra
-            ):  # Ours are faster on a grey pack's one channel.
+            # Only a plug-in gets three channels. Ours are faster on a grey pack's one.
+            if name.removeprefix("augmentation ") in self.extra:
                 changed = changed._replace(images=changed.images.expand(-1, 3, -1, -1).contiguous())
             changed = step(changed._replace(draws=draws[name]))
         return changed._replace(images=changed.images.expand(-1, 3, -1, -1), draws=batch.draws)

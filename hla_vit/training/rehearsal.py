@@ -121,11 +121,8 @@ class Rehearsal:
         try:
             yield
         except Exception:
-            for (
-                module,
-                name,
-                value,
-            ) in attributes:  # Only now, since a recording may use what a part has cached.
+            # Only after a failure, since a recording may use what a part has cached.
+            for module, name, value in attributes:
                 setattr(module, name, value)
             raise
         finally:
@@ -141,9 +138,8 @@ class Rehearsal:
     def _try_compiled(self, batch: Batch) -> None:
         objective = self.learner.objective
         micro_batch = self.learner.micro_batches(batch.map(lambda tensor: tensor.to(self.runtime.device)))[0]
-        with (
-            batchnorm.alone()
-        ):  # And without ZeRO's hooks, which wait for a call of the module or for .backward().
+        # ZeRO's hooks stay out too: they wait for a call of the module, or for .backward().
+        with batchnorm.alone():
             loss = objective.forward(micro_batch)[0]
             torch.autograd.grad(loss, list(objective.learning().values()), allow_unused=True)
 
