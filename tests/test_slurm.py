@@ -130,7 +130,7 @@ def test_a_search_spreads_over_a_closed_ray_cluster_and_survives_preemption(clus
     wait_for(lambda: all(metrics(trial) for trial in (out / "trials/trial-000", out / "trials/trial-001")))
     cluster.preempt()
     assert cluster.wait_for_end(job) == "COMPLETED" and (out / "best.yaml").exists()
-    assert cluster.field(job, "Restarts") == "1" and "Stopped by SIGTERM" in cluster.log(job)
+    assert cluster.field(job, "Restarts") == "1" and "Requeueing" in cluster.log(job)
     assert all("Resuming from" in (trial / "log.txt").read_text() for trial in (out / "trials").iterdir())
     wait_for(
         lambda: not any(psutil.pid_exists(pid) and psutil.Process(pid).status() != "zombie" for pid in pids),

@@ -59,16 +59,22 @@ cluster=$!
 # A trapped signal ends `wait` early.
 while wait "$driver"; status=$?; kill -0 "$driver" 2>/dev/null; do :; done
 
-# Ending the step ends this job's Ray alone; `ray stop` would end the user's other clusters too.
-echo "Stopping Ray. SLURM reports that as a cancelled step."
-kill "$cluster" 2>/dev/null
-wait "$cluster"
-srun --quiet --overlap rm -rf "$scratch"
-
 # With a GraceTime, SLURM signals a preempted job but leaves it running, and never requeues one that exits.
 preempted() { [[ $(scontrol show job "$SLURM_JOB_ID") == *JobState=RUNNING*PreemptTime=[0-9]* ]]; }
 
+if ((status != 0 && status != 143)) && preempted; then
+  # The same TERM ends Ray's daemons, which can take the driver with them before the trials have saved.
+  echo "Waiting a minute for the trials to save."
+else
+  # Ending the step ends this job's Ray alone; `ray stop` would end the user's other clusters too.
+  echo "Stopping Ray. SLURM reports that as a cancelled step."
+  kill "$cluster" 2>/dev/null
+fi
+wait "$cluster"
+srun --quiet --overlap rm -rf "$scratch"
+
 if ((status != 0)) && { [[ $warned ]] || preempted; }; then
+  echo "Requeueing, to continue where the trials stopped."
   exec scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"
