@@ -37,11 +37,20 @@ def test_a_traced_network_gives_pytorchs_results_for_any_number_of_faces(tmp_pat
     assert expected.std(0).max() > 1e-4
 
 
+def test_a_first_job_is_traced_only_if_it_is_long(finished_run):
+    for count, traces in (200, []), (2080, [8]):
+        model = hla_vit.load(finished_run, "cpu", "fp32")
+        model.predict(np.zeros((count, *model.model.pixels.shape), np.uint8), cropped=True, batch_size=32)
+        assert [*model.traced.sessions] == traces
+
+
 def test_a_network_that_a_trace_would_get_wrong_stays_in_pytorch(finished_run):
     network, cpu = load_model(finished_run).network, torch.device("cpu")
     function = traced.Traced(network, lambda _, images: [images.flatten(1) + images.mean().item()])
+    function.jobs = 2
     for level in (10, 20, 30):
         assert function(np.full((1, 2, 2, 3), level, np.uint8))[0] == pytest.approx(level / 127.5, abs=1e-5)
+    assert function.sessions == {1: None}
 
     class UsersLayer(nn.Module):
         pass

@@ -195,6 +195,8 @@ class Predictor:
         """Like `predict`, holding only one batch at a time. With `batch_size=1`, it reads nothing ahead."""
         if fps is not None and not 0 < fps < math.inf:
             raise UserError(f"fps is {fps}. Give a number above 0, or None for every frame.")
+        if self.traced:
+            self.traced.jobs += 1
         batch: list[Crop] = []
         batch_size = batch_size or hardware.inference_batch(self.device)
         for crop in self.crops(images, cropped, fps, read_ahead=batch_size > 1):

@@ -22,6 +22,7 @@ from hla_vit.speed.resizing import PrepareByProducts
 
 _MOST_PARAMETERS = 10_000_000  # A larger network takes seconds to trace, and its kernels dominate anyway.
 _CHUNK = 8
+_IMAGES_THAT_REPAY = 2000  # A trace costs a second or two, and saves about a millisecond an image.
 _TOLERANCE = 1e-3
 
 Function = Callable[[HlaVit, Tensor], Sequence[Tensor]]
@@ -86,15 +87,17 @@ def _transposed(graph: Any, matrices: Any) -> Any:
 
 
 class Traced:
-    """Gives what `function` gives for stored pixels. Tracing is slow, so it waits for a second call.
+    """Gives what `function` gives for stored pixels.
 
-    One trace takes a single image on all cores. Another takes a chunk of images on one core, and chunks run
-    side by side.
+    Tracing is slow, so it waits for a second job, or until the first has proved long. One trace takes a
+    single image on all cores. Another takes a chunk of images on one core, and chunks run side by side.
     """
 
     def __init__(self, network: HlaVit, function: Function) -> None:
         self._network, self._function = network, function
-        self._calls: Counter[int] = Counter()
+        self._images_done: Counter[int] = Counter()
+        self.jobs = 0
+        """Counted by the caller. A program that comes back, such as a server, will come again."""
         self.sessions: dict[int, Any] = {}
         """By the number of images that each takes. None where the network could not be traced."""
 
@@ -103,9 +106,10 @@ class Traced:
         if 0 < chunked < len(pixels):
             return _joined([self(pixels[:chunked]), self(pixels[chunked:])])
         size = _CHUNK if chunked else 1
-        self._calls[size] += 1
-        if self._calls[size] == 2:
+        enough = 1 if self.jobs > 1 else _IMAGES_THAT_REPAY
+        if size not in self.sessions and self._images_done[size] >= enough:
             self.sessions[size] = self._trace(pixels[:size], 1 if chunked else torch.get_num_threads())
+        self._images_done[size] += len(pixels)
         if not (session := self.sessions.get(size)):
             return self._in_pytorch(pixels)
         feeds = [{"pixels": pixels[start : start + size]} for start in range(0, len(pixels), size)]
