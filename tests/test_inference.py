@@ -31,7 +31,7 @@ def predicted(*arguments):
     ]
 
 
-@pytest.mark.parametrize(("stored", "network", "grey"), [(48, 32, False), (20, 48, True)])
+@pytest.mark.parametrize(("stored", "network", "grey"), [(48, 40, False), (20, 48, True)])
 def test_predict_eval_and_onnx_agree_at_any_batch_size(faces, tmp_path, stored, network, grey):
     source, run = shutil.copytree(faces, tmp_path / "source"), tmp_path / "run"
     for path in source.rglob("*.ppm"):

@@ -24,13 +24,15 @@ def weights_file(name, folder):
     return str(path)
 
 
-@pytest.mark.parametrize("name", [DINO, DINO_WITH_REGISTERS, "vit_tiny_patch16_224"])
-def test_the_map_is_timms_own_patch_tokens_at_another_size(name, tmp_path):
+@pytest.mark.parametrize(
+    "name, size", [(DINO, 112), (DINO_WITH_REGISTERS, 98), ("vit_tiny_patch16_224", 112)]
+)
+def test_the_map_is_timms_own_patch_tokens_at_another_size(name, size, tmp_path):
     path = weights_file(name, tmp_path)
-    reference = timm.create_model(name, pretrained=True, pretrained_cfg_overlay={"file": path}, img_size=112)
-    network = build_pretrained(ModelConfig(backbone=name, weights=path, vit=False), 7)
+    reference = timm.create_model(name, pretrained=True, pretrained_cfg_overlay={"file": path}, img_size=size)
+    network = build_pretrained(ModelConfig(backbone=name, weights=path, vit=False, image_size=size), 7)
     backbone = network.backbone
-    images = torch.randn(2, 3, 112, 112)
+    images = torch.randn(2, 3, size, size)
     with torch.no_grad():
         expected = reference.forward_features(images)[:, reference.num_prefix_tokens :]
         torch.testing.assert_close(backbone(images).flatten(2).mT, expected)
@@ -42,8 +44,12 @@ def test_the_map_is_timms_own_patch_tokens_at_another_size(name, tmp_path):
 def test_what_does_not_fit_is_refused(tmp_path):
     with pytest.raises(UserError, match=r"does not fit.*reg_token.*pos_embed"):
         build_pretrained(ModelConfig(backbone=DINO, weights=weights_file(DINO_WITH_REGISTERS, tmp_path)), 7)
-    with pytest.raises(UserError, match=r"patches of 14 px.*such as 112"):
-        HlaVit(ModelConfig(backbone=DINO, image_size=64), 7)
+
+
+@pytest.mark.parametrize("name, size, advice", [(DINO, 64, 70), ("resnet18", 56, 64), ("ir-tiny", 50, 56)])
+def test_a_size_that_the_stride_does_not_divide_is_refused(name, size, advice):
+    with pytest.raises(UserError, match=f"model.image_size is {size}.*such as {advice}"):
+        HlaVit(ModelConfig(backbone=name, image_size=size), 7)
 
 
 def test_weights_that_expect_another_normalisation_need_their_full_name():

@@ -26,7 +26,7 @@ UP_TO_1 = Range("above 0 and at most 1", lambda value: 0 < value <= 1)
 ODD = Range("above 0 and odd", lambda value: value > 0 and value % 2 == 1)
 FOLDS = Range("2 or more", lambda value: value >= 2)
 SEED = Range("from 0 to 4294967295", lambda value: 0 <= value < 2**32)
-IMAGE_SIZE = Range("a multiple of 16, from 16 to 512", lambda value: value % 16 == 0 and 0 < value <= 512)
+IMAGE_SIZE = Range("from 16 to 512", lambda value: 16 <= value <= 512)
 OPERATIONAL = (
     "Marks a setting that changes how a run proceeds, not what it learns. It may differ on resuming."
 )
@@ -64,7 +64,7 @@ class ModelConfig(Section):
     weights_colour: Literal["auto", "rgb", "bgr"] = "auto"
     """The channel order that an IR50 file was trained on. auto: BGR for AdaFace's .ckpt, else RGB."""
     image_size: Annotated[int, IMAGE_SIZE] = 112
-    """The side of the network's input, a multiple of 16."""
+    """The side of the network's input: a multiple of the backbone's stride, or of a ViT's patch size."""
     streams: Annotated[tuple[str, ...], Picks("stream")] = PAPER_STREAMS
     """The streams on the backbone's map. --model.streams.NAME.weight is a plug-in's share of the loss."""
     local_attention: bool = True

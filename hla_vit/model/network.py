@@ -142,6 +142,12 @@ def _build_backbone(config: ModelConfig, layout: str) -> Any:
     backbone = registry.build("backbone", name, config.arguments_of("backbone"), config=config, layout=layout)
     if not hasattr(backbone, "channels") or not hasattr(backbone, "stride"):
         raise UserError(f"The backbone '{name}' must have the attributes `channels` and `stride`. Add them.")
+    size, stride = config.image_size, backbone.stride
+    if size % stride:
+        raise UserError(
+            f"model.image_size is {size}, but {name} gives a position for every {stride} px. "
+            f"Use a multiple of {stride}, such as {size + -size % stride}."
+        )
     if config.backbone_drop_path and not getattr(backbone, "draws", 0):
         raise UserError(f"model.backbone_drop_path is for ViT backbones, and {name} is none. Set it to 0.")
     for attribute, default in _IMAGENET.items():

@@ -1,6 +1,5 @@
 """Networks from timm as backbones: a convolutional one up to stride 16, or a whole vision transformer."""
 
-import math
 from typing import Any
 
 from torch import Tensor, nn
@@ -65,11 +64,6 @@ class TransformerBackbone(TimmBackbone):
     def __init__(self, body: Any, config: ModelConfig) -> None:
         super().__init__(body, len(body.blocks) - 1, keep_norm=True)
         self.stride = body.patch_embed.patch_size[0]
-        if config.image_size % self.stride:
-            raise UserError(
-                f"{config.backbone} cuts images into patches of {self.stride} px, so model.image_size "
-                f"must be a multiple of both that and 16, such as {math.lcm(self.stride, 16)}."
-            )
         self.native_positions = body.pos_embed.shape
         body.set_input_size(config.image_size)
         if config.backbone_drop_path:
