@@ -116,6 +116,12 @@ def sha256_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def with_checksum(record: dict[str, Any], key: str) -> dict[str, Any]:
+    """`key` gets a hash of the other values, which another indentation or line ending leaves alone."""
+    values = {name: value for name, value in record.items() if name != key}
+    return values | {key: hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()}
+
+
 @contextmanager
 def sole_writer(lock_file: Path, folder: Path, patience_s: float = 0) -> Iterator[None]:
     """Keeps other jobs out of `folder`. A killed job's lock is released, and no file's content changes."""

@@ -1,17 +1,16 @@
 """A model's config.json, and the checks which notice that it was edited."""
 
-import hashlib
-import json
 import re
 from pathlib import Path
 from typing import Any
 
 from hla_vit.errors import UserError, some
-from hla_vit.files import read_json
+from hla_vit.files import read_json, with_checksum
 
 FORMAT = 2
 CONFIG_FILE, WEIGHTS_FILE, CARD_FILE = "config.json", "model.safetensors", "README.md"
 TRAINED_ON_FILE = "trained-on.parquet"
+CHECKSUM_KEY = "record_sha256"
 REMEDY = (
     "Restore the model's folder from a copy. If its run still has a checkpoint, you can instead delete the "
     "folder and run the training command again."
@@ -33,7 +32,7 @@ _KEYS = _FORMAT_1_KEYS | {
     "metrics": dict,
     "unfinished": str | None,
     "trained_on_sha256": str,
-    "record_sha256": str,
+    CHECKSUM_KEY: str,
 }
 _PREPROCESSING_KEYS = {"size": int, "grey": bool, "mean": list, "std": list}
 # The model settings of format 1 with their defaults. Its card lists each one that differs.
@@ -59,18 +58,11 @@ _FORMAT_1_SETTINGS: dict[str, Any] = {name: type(value) for name, value in _FORM
     "weights": str,
     "weights_colour": str,
     "init": str | None,
-    **dict.fromkeys(
-        ("local_attention", "vit", "flip_average"), bool | None
-    ),  # An empty YAML value meant off.
+    # An empty YAML value meant off.
+    **dict.fromkeys(("local_attention", "vit", "flip_average"), bool | None),
     "fusion_local": int | float | None,
     **dict.fromkeys(("mlp_ratio", "drop_path", "lambda_local"), int | float),
 }
-
-
-def checksum(record: dict[str, Any]) -> str:
-    """Of the values alone, so that another indentation or line ending changes nothing."""
-    values = {key: value for key, value in record.items() if key != "record_sha256"}
-    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
 
 
 def is_record(content: object) -> bool:
@@ -87,7 +79,7 @@ def read_record(path: Path) -> dict[str, Any]:
         _check_format_1(path, record)
     else:
         _check_keys(path, record, _KEYS)
-        if checksum(record) != record["record_sha256"]:
+        if with_checksum(record, CHECKSUM_KEY)[CHECKSUM_KEY] != record[CHECKSUM_KEY]:
             raise UserError(f"{path} was edited: it does not match its checksum. {REMEDY}")
     return record
 

@@ -60,8 +60,13 @@ def _has_peers() -> bool:
     return distributed is not None and distributed.is_initialized() and distributed.get_world_size() > 1
 
 
+def say_aside(text: str) -> None:
+    """On standard error, so that a command's results can be piped."""
+    print(printable(text), file=sys.stderr, flush=True)
+
+
 def _say(text: str) -> None:
-    print(printable(without_secrets(text)), file=sys.stderr, flush=True)
+    say_aside(without_secrets(text))
 
 
 def prepare_process() -> None:

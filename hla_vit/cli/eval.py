@@ -1,17 +1,12 @@
 import json
 import os
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from hla_vit.cli import say_aside
 from hla_vit.cli.arguments import Parser, positive
-from hla_vit.text import printable
 
 _SPLITS = ("train", "val", "test")
-
-
-def _say(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -78,15 +73,15 @@ def run(arguments: Sequence[str]) -> None:
         options.seed % 2**32 if options.robustness else None,
         options.classes == "shared",
         options.embeddings,
-        _say,
+        say_aside,
     )
     if options.embeddings:
-        _say("Drawing the t-SNE plot.")
+        say_aside("Drawing the t-SNE plot.")
     write_evaluation(out, f"{home.path.absolute().name} on {name}", options.split, scored, scores, subject)
     if options.json:
         print(json.dumps(scores))
         for note in scores["notes"]:
-            _say(note)
+            say_aside(note)
     else:
         console.show_sections([score_section(options.split, scores)])
         console.say(f"The report, the scores, the figures and each image's prediction are in {out}")

@@ -1,12 +1,11 @@
-import sys
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from hla_vit.cli import say_aside
 from hla_vit.cli.arguments import Parser, positive, positive_number
 from hla_vit.errors import UserError, some
-from hla_vit.text import printable
 
 if TYPE_CHECKING:
     from hla_vit.inference.photos import Photos
@@ -86,7 +85,7 @@ def run(arguments: Sequence[str]) -> None:
 
 def say_if_unfinished(model: "TrainedModel") -> None:
     if model.unfinished:
-        print(printable(model.unfinished), file=sys.stderr)
+        say_aside(model.unfinished)
 
 
 def account_for(photos: "Photos", failures: Sequence["Prediction"]) -> None:
@@ -100,7 +99,7 @@ def account_for(photos: "Photos", failures: Sequence["Prediction"]) -> None:
         )
         if photos.ignored:
             totals += f" as text, hidden or a link to a folder already listed ({some(photos.ignored)})"
-        print(printable(f"{totals}."), file=sys.stderr)
+        say_aside(f"{totals}.")
     if unreadable:
         raise UserError(
             f"Could not read {len(unreadable):,} of the files ({some(unreadable)}). The rest were done."

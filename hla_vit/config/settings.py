@@ -254,6 +254,11 @@ class TrainConfig(Section):
     timeout_s: Annotated[int, ABOVE_0, OPERATIONAL] = 600
     """How long ranks wait for a silent one before the job ends."""
 
+    @property
+    def passes_per_image(self) -> int:
+        """Forward and backward passes over each image of a step."""
+        return 2 if self.sam else 1
+
 
 @dataclass(frozen=True)
 class EvalConfig(Section):

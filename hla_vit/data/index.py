@@ -21,15 +21,12 @@ from PIL import Image
 from hla_vit.config import PixelFormat
 from hla_vit.data.images import from_pixels
 from hla_vit.errors import UserError, some
-from hla_vit.files import read_json, sha256_of
+from hla_vit.files import read_json, sha256_of, with_checksum
 
 FORMAT = 2
 MANIFEST_FILE, INDEX_FILE = "manifest.json", "index.parquet"
 SKIPPED_FILE, CONTACT_SHEET_FILE = "skipped.csv", "contact-sheet.png"
 SHARD_FILE = re.compile(r"(train|val|test)-\d+\.tar")
-PACK_FILE = re.compile(
-    "|".join([SHARD_FILE.pattern, MANIFEST_FILE, INDEX_FILE, SKIPPED_FILE, CONTACT_SHEET_FILE])
-)
 _REMEDY = "Copy the pack again, or rebuild it with `hla-vit pack --overwrite`."
 _KEYS_OF_EVERY_FORMAT = {
     "format": int,
@@ -60,8 +57,7 @@ def is_manifest(value: Any) -> bool:
 
 def sealed(manifest: dict[str, Any]) -> dict[str, Any]:
     """The manifest with a checksum of all its other keys, by which an edit is noticed."""
-    content = {key: value for key, value in manifest.items() if key != "sha256"}
-    return content | {"sha256": hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()}
+    return with_checksum(manifest, "sha256")
 
 
 def netpbm_header(pixels: PixelFormat) -> bytes:

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from hla_vit import hub, model_record, registry
 from hla_vit.config import ModelConfig, PixelFormat
 from hla_vit.errors import UserError, some
-from hla_vit.files import read_json, replacing, sha256_of, write_json
+from hla_vit.files import read_json, replacing, sha256_of, with_checksum, write_json
 from hla_vit.model.ir50 import LAYOUTS
 from hla_vit.model.network import HlaVit
 from hla_vit.model.pretrained import Weights, load_exactly, read_weights
@@ -98,7 +98,7 @@ def save_model(folder: Path, model: TrainedModel) -> None:
         "trained_on_sha256": sha256_of(folder / TRAINED_ON_FILE),
     }
     record = json.loads(json.dumps(record))  # The checksum is of the values as they will be read.
-    write_json(folder / CONFIG_FILE, record | {"record_sha256": model_record.checksum(record)})
+    write_json(folder / CONFIG_FILE, with_checksum(record, model_record.CHECKSUM_KEY))
 
 
 def check_model_folder(folder: Path) -> None:

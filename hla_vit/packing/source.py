@@ -15,6 +15,7 @@ from hla_vit.packing.readers.base import READER_OPTIONS, PackOptions, Reader, Sa
 from hla_vit.packing.readers.tree import Tree
 from hla_vit.packing.split_lists import listed_splits
 from hla_vit.packing.splits import HELD_OUT, places, split_name, split_prefix, splits_of_files
+from hla_vit.packing.tables import folder_name
 from hla_vit.registry import parts
 
 _NESTED_ARCHIVES = 3  # RAF-DB comes as a zip that holds zips.
@@ -230,7 +231,7 @@ def _name_labels(source: Source, options: PackOptions) -> None:
 
 def _settle_against_folders(source: Source, options: PackOptions, order: Mapping[int, str] | None) -> None:
     """Where a table's images lie in class folders too, the two agree or the user says which is right."""
-    folders = [sample.source.rpartition("/")[0].rpartition("/")[2] for sample in source.samples]
+    folders = [folder_name(sample.source) for sample in source.samples]
     labels = {sample.label for sample in source.samples if not sample.problem}
     known = set(map(canonical, labels))
     numbered = {folder for folder in set(folders) if number(folder) is not None}

@@ -50,6 +50,11 @@ def names_an_image(text: str) -> bool:
     return text.lower().endswith(IMAGE_SUFFIXES)
 
 
+def folder_name(path: str) -> str:
+    """Of the folder that holds the file, without those above it."""
+    return path.rpartition("/")[0].rpartition("/")[2]
+
+
 def cell(row: Row, column: int | None) -> str:
     return row[column] if column is not None and column < len(row) else ""
 

@@ -95,7 +95,7 @@ class Sweep:
             image_flop, size = study.network_cost(config)
             steps, parameters = steps + run_steps, parameters + size
             images += run_steps * config.train.batch_size
-            flop += run_steps * config.train.batch_size * image_flop * (2 if config.train.sam else 1)
+            flop += run_steps * config.train.batch_size * image_flop * config.train.passes_per_image
         runs = f"{len(self.trials)} distinct runs" if len(self.trials) > 1 else "1 run"
         text = f"{runs} of '{study.config.preset}'"
         if not waiting:

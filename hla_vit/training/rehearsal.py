@@ -41,7 +41,7 @@ class Rehearsal:
         train, device = self.train, self.runtime.device
         self.graphs_wanted = device.type == "cuda" if train.cuda_graph == "auto" else train.cuda_graph
         workload = compiling.Workload(
-            passes=total_steps * train.accumulation * (2 if train.sam else 1),
+            passes=total_steps * train.accumulation * train.passes_per_image,
             flop=learner.objective.flop * self.runtime.micro_batch,
             graphed=self.graphs_wanted and not self._obstacle_to_graphs(),
             runs=int(os.environ.get(compiling.RUNS_VARIABLE, 1)),

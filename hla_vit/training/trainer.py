@@ -114,7 +114,7 @@ class Trainer:
             runtime.world_size,
             config.model.has_affect,
         )
-        passes = 2 if config.train.sam else 1
+        passes = config.train.passes_per_image
         flop = passes * self.learner.objective.flop * config.train.batch_size / runtime.world_size
         self.monitor = Monitor(runtime, flop, self.progress.step)
         self.earlier_seconds = Counter(self.progress.seconds_by_activity)
@@ -265,7 +265,7 @@ class Trainer:
             outcome["best_on_test"] = {"accuracy": progress.best_on_test, "note": note}
 
         def write() -> dict[str, Any]:
-            if "test" in scored:
+            if "test" in scored and self.config.train.trackers:
                 final = {
                     f"final_test_{name}": score
                     for name, score in headline_scores(scored["test"].scores()).items()

@@ -12,7 +12,7 @@ from hla_vit.packing.readers.boxes import find_box_columns, is_relative, refuse_
 from hla_vit.packing.readers.flags import find_split_flags, flagged_split, unflagged_split
 from hla_vit.packing.readers.votes import class_names, find_vote_columns, to_votes, winner
 from hla_vit.packing.splits import places, split_in, split_name
-from hla_vit.packing.tables import Row, Rows, cell, column_key, filled_width, names_an_image
+from hla_vit.packing.tables import Row, Rows, cell, column_key, filled_width, folder_name, names_an_image
 from hla_vit.text import folded
 
 HEADINGS = {
@@ -281,7 +281,7 @@ class Table:
 
 
 def _folder_of(path: str) -> str:
-    return path.replace("\\", "/").rpartition("/")[0].rpartition("/")[2]
+    return folder_name(path.replace("\\", "/"))
 
 
 def read_tables(dataset: str, tables: Iterable[tuple[Table, Locate]], options: PackOptions) -> Source:

@@ -9,6 +9,7 @@ from hla_vit.errors import UserError, some
 from hla_vit.packing.labels import EXPRESSIONS, canonical
 from hla_vit.packing.readers.base import PackOptions, Reader, Sample, Source, captured, compile_pattern
 from hla_vit.packing.readers.tree import Tree
+from hla_vit.packing.tables import folder_name
 from hla_vit.registry import register
 
 
@@ -37,7 +38,7 @@ class NamedFiles(Reader):
             return False
         folders = defaultdict(set)
         for name, match in self.matches(tree.images).items():
-            folders[match["label"].upper()].add(name.rpartition("/")[0].rpartition("/")[2])
+            folders[match["label"].upper()].add(folder_name(name))
         every = set().union(*folders.values())
         sorted_by_code = len(every) > 1 and all(len(names) == 1 for names in folders.values())
         return not sorted_by_code and not any(canonical(name) in EXPRESSIONS for name in every)

@@ -18,6 +18,7 @@ from hla_vit.packing.tables import (
     UnknownTable,
     cell,
     column_key,
+    folder_name,
     names_an_image,
     read_rows,
     table_kind,
@@ -57,7 +58,7 @@ def open_table(tree: Tree, name: str, options: PackOptions) -> Table:
     return Table(name, first[1], rows, options)
 
 
-def _is_label_file(tree: Tree, name: str, options: PackOptions) -> bool:
+def _is_label_file(tree: Tree, name: str, options: PackOptions, is_sorted: bool) -> bool:
     """A text file may be anything, so it counts only if its lines name images."""
     is_text = table_kind(name) in ("txt", "lst")
     try:
@@ -71,8 +72,6 @@ def _is_label_file(tree: Tree, name: str, options: PackOptions) -> bool:
         if 2 * naming <= len(top) or "readme" in name.lower():
             return False
         # Beside class folders, long lines are landmarks or the like.
-        folders = {image.rpartition("/")[0].rpartition("/")[2] for image in tree.images}
-        is_sorted = any(canonical(folder) in EXPRESSIONS for folder in folders)
         return len(top[-1]) <= 3 or bool(options.label_column) or not is_sorted
     has_paths = naming or options.path_column or set(map(column_key, top[0])) & set(HEADINGS["path"].split())
     return bool(has_paths) and "submission" not in name.lower()
@@ -87,7 +86,9 @@ def label_files(tree: Tree, options: PackOptions) -> list[str]:
         for name in tree.tables
         if table_kind(name) != "txt" or texts[posixpath.dirname(name)] <= _MOST_LISTS_IN_A_FOLDER
     )
-    return [name for name in names if _is_label_file(tree, name, options)]
+    folders = set(map(folder_name, tree.images)) if tree.tables else ()
+    is_sorted = any(canonical(folder) in EXPRESSIONS for folder in folders)
+    return [name for name in names if _is_label_file(tree, name, options, is_sorted)]
 
 
 def read_label_files(
