@@ -119,10 +119,16 @@ def compare(
     if metric not in known:
         raise UserError(f"These runs cannot be ranked by {metric}. Give --metric one of {', '.join(known)}.")
     rows = _grouped(runs, apart, notes)
-    rows.sort(key=lambda row: -(row.summary(split, metric) or {}).get("mean", -math.inf))  # type: ignore[operator]
+    rows.sort(key=lambda row: _badness(row, split, metric))
     for index, row in enumerate(rows):
         row.name = chr(ord("A") + index) if len(rows) <= 26 else f"R{index + 1}"
     return Comparison(split, metric, rows, _tested_pairs(rows, split, metric, notes), notes, apart)
+
+
+def _badness(row: Row, split: str, metric: str) -> float:
+    if (scores := row.scores(split, metric)) is None:
+        return math.inf
+    return float(scores.mean() if metric == "vote_loss" else -scores.mean())
 
 
 def _check_same_data(runs: Sequence[Run]) -> None:
@@ -143,7 +149,7 @@ def _check_same_images(runs: Sequence[Run], split: str) -> None:
     examples: dict[int | None, tuple[Run, pa.Table]] = {}
     for run in runs:
         if (table := run.predictions(split)) is not None:
-            images = table.drop_columns("predicted")
+            images = table.select(["key", "source", "label"])
             first, its_images = examples.setdefault(run.fold, (run, images))
             if not images.equals(its_images):
                 raise UserError(
@@ -213,7 +219,7 @@ def _tested_pairs(rows: list[Row], split: str, metric: str, notes: list[str]) ->
     if untested := [row.name for row, sample in zip(rows, samples, strict=True) if sample is None]:
         notes.append(
             f"There is no paired test for {some(untested, 26)}. It needs folds, or each run's "
-            f"predictions-{split}.parquet and accuracy or mean class accuracy as the metric."
+            f"predictions-{split}.parquet and accuracy, mean class accuracy or vote loss as the metric."
         )
     if len(usable) <= _MOST_ROWS_FOR_ALL_PAIRS:
         chosen = list(combinations(usable, 2))
@@ -230,12 +236,12 @@ def _tested_pairs(rows: list[Row], split: str, metric: str, notes: list[str]) ->
 
 def _by_image(rows: list[Row], split: str, metric: str) -> list[np.ndarray | None]:
     """For each row, as (seed, image), numbers whose mean over the images is the metric."""
-    if metric not in ("accuracy", "mean_class_accuracy"):
+    if metric not in ("accuracy", "mean_class_accuracy", "vote_loss"):
         return [None] * len(rows)
     samples: list[np.ndarray | None] = []
     for row in rows:
         tables = [run.predictions(split) for run in row.runs]
-        if any(table is None for table in tables):
+        if row.scores(split, metric) is None or any(table is None for table in tables):
             samples.append(None)
         else:
             samples.append(np.stack([_image_scores(table, metric) for table in tables]))
@@ -243,6 +249,8 @@ def _by_image(rows: list[Row], split: str, metric: str) -> list[np.ndarray | Non
 
 
 def _image_scores(predictions: pa.Table, metric: str) -> np.ndarray:
+    if metric == "vote_loss":
+        return predictions[metric].to_numpy()
     correct = np.array(pc.equal(predictions["label"], predictions["predicted"]), float)
     if metric == "accuracy":
         return correct

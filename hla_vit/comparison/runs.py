@@ -64,7 +64,9 @@ class Run:
         if split == "val" and self.stored["train.include_val"]:
             return {}
         scored = self.result.get(split) or {}
-        found = {name: scored.get(name) for name in ("accuracy", "mean_class_accuracy", "macro_f1")}
+        found = {
+            name: scored.get(name) for name in ("accuracy", "mean_class_accuracy", "macro_f1", "vote_loss")
+        }
         found |= scored.get("metrics") or {}
         if affect := scored.get("affect"):
             found["ccc"] = affect.get("ccc")
@@ -73,13 +75,15 @@ class Run:
         return {name: score for name, score in found.items() if score is not None}
 
     def predictions(self, split: str) -> pa.Table | None:
-        """Each labelled image and its predicted class, in an order that is the same for every run."""
+        """Each labelled image with its prediction and loss, in the same order for every run."""
         path = self.folder / f"predictions-{split}.parquet"
         if "accuracy" not in self.scores(split) or not path.is_file():
             return None
         try:
-            table = pq.ParquetFile(path).read(_COLUMNS)
-            table = pa.table({name: table[name].cast(pa.string()) for name in _COLUMNS})
+            losses = ["vote_loss"] if "vote_loss" in self.scores(split) else []
+            table = pq.ParquetFile(path).read(_COLUMNS + losses)
+            columns = {name: table[name].cast(pa.string()) for name in _COLUMNS}
+            table = pa.table(columns | {name: table[name] for name in losses})
             table = table.filter(table["label"].is_valid())
             return table.sort_by([("key", "ascending"), ("source", "ascending")])
         except (pa.ArrowException, OSError, KeyError) as error:

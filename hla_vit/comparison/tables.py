@@ -158,7 +158,7 @@ def verdict(comparison: Comparison) -> str:
     sentences = {
         True: "{} is ahead of {}.",
         False: "There is no detectable difference between {} and {}.",
-        None: "{} scored higher than {}, but a single seed cannot show that its recipe is better.",
+        None: "{} scored better than {}, but a single seed cannot show that its recipe is better.",
     }
     found = []
     for is_real, sentence in sentences.items():

@@ -124,7 +124,9 @@ class JoinedSplit(Split):
         return [Split(member, self.names) for member in self.pack.members]
 
     @cached_property
-    def vote_shares(self) -> np.ndarray:
+    def vote_shares(self) -> np.ndarray | None:
+        if not any(member.manifest["vote_columns"] for member in self.pack.members):
+            return None
         shares, start = np.eye(len(self.pack.classes), dtype=np.float32)[self.labels], 0
         for part in self.parts:
             if len(part) and part.vote_shares is not None:

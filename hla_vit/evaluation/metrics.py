@@ -18,6 +18,11 @@ def softmax(logits: np.ndarray) -> np.ndarray:
     return exponentials / exponentials.sum(-1, keepdims=True)
 
 
+def cross_entropy(probabilities: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """Of each image, against its class shares."""
+    return -(shares * np.log(probabilities.clip(1e-300))).sum(1)
+
+
 def wilson_interval(accuracy: float, count: int, z: float = 1.96) -> list[float]:
     """The 95% interval of an accuracy, from sampling the images alone."""
     centre = accuracy + z**2 / (2 * count)

@@ -15,7 +15,7 @@ from hla_vit.outputs import MARK
 _OF_THE_INDEX = ["key", "source", "label", "copy_of_train"]
 _OF_CLASSES = ["predicted", "confidence", "probabilities"]
 _OF_EMBEDDINGS = ["embedding", "tsne_x", "tsne_y"]
-_OPTIONAL = {"split", "pack", *AFFECT, *(f"predicted_{axis}" for axis in AFFECT)}
+_OPTIONAL = {"split", "pack", "vote_loss", *AFFECT, *(f"predicted_{axis}" for axis in AFFECT)}
 
 
 def _write(scored: Scored, columns: dict[str, Any], path: Path) -> None:
@@ -48,6 +48,8 @@ def write_predictions(scored: Scored, path: Path) -> None:
             f"{stream}_logits": pa.StructArray.from_arrays(list(logits.T), classes)
             for stream, logits in zip(scored.model.network.streams, scored.logits, strict=True)
         }
+    if scored.vote_losses is not None:
+        columns["vote_loss"] = pa.array(scored.vote_losses)
     if scored.true_affect is not None:
         columns |= _numbers([*AFFECT], scored.true_affect)
     if scored.affect is not None:

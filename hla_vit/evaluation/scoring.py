@@ -14,7 +14,13 @@ from hla_vit.data.images import from_pixels, to_pixels
 from hla_vit.data.index import Split
 from hla_vit.data.loader import read_ahead, read_pixels
 from hla_vit.data.transforms import prepare
-from hla_vit.evaluation.metrics import accuracy_of, affect_scores, classification_scores
+from hla_vit.evaluation.metrics import (
+    accuracy_of,
+    affect_scores,
+    classification_scores,
+    cross_entropy,
+    softmax,
+)
 from hla_vit.model.network import HlaVit, Output
 from hla_vit.model.saved import TrainedModel
 
@@ -138,6 +144,17 @@ class Scored:
     def correct(self) -> np.ndarray:
         return self.fused.argmax(1) == self.labels
 
+    @cached_property
+    def vote_losses(self) -> np.ndarray | None:
+        """Each image's cross-entropy against its votes. None unless every voted class is scored."""
+        shares, voted = self.split.vote_shares, self.split.pack.classes
+        if shares is None or not set(voted) <= set(self.classes):
+            return None
+        probabilities = softmax(self.fused.astype(np.float64))
+        return cross_entropy(
+            probabilities[:, [self.classes.index(name) for name in voted]], shares[self.rows]
+        )
+
     @property
     def trained(self) -> np.ndarray:
         """Which of these images the model is known to have learned from."""
@@ -166,7 +183,10 @@ class Scored:
         sets, trained = self.model.trained_on.sets, self.trained
         knowable = trained.any() or any(each.is_recognisable_in(self.split) for each in sets[-1:])
         streams = dict(zip(self.model.network.streams, self.logits, strict=True)) | {"fused": self.fused}
-        return classification_scores(self.fused, self.labels, self.classes, self.model.metrics) | {
+        scores = classification_scores(self.fused, self.labels, self.classes, self.model.metrics)
+        if self.vote_losses is not None:
+            scores["vote_loss"] = float(self.vote_losses.mean())
+        return scores | {
             "streams": {
                 name: float((logits.argmax(1) == self.labels).mean()) for name, logits in streams.items()
             },

@@ -131,7 +131,9 @@ class Validator:
 
 def headline_scores(scores: dict[str, Any]) -> dict[str, float]:
     flat: dict[str, float] = {
-        name: scores[name] for name in ("accuracy", "mean_class_accuracy", "loss") if name in scores
+        name: scores[name]
+        for name in ("accuracy", "mean_class_accuracy", "loss", "vote_loss")
+        if name in scores
     }
     flat |= scores.get("metrics", {})
     if (affect := scores.get("affect")) and affect["count"]:
