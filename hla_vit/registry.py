@@ -27,7 +27,8 @@ KINDS = {
     "augmentation": Kind("hla_vit.data.augment", "size classes"),
     "loss": Kind("hla_vit.training.losses", "classes class_counts widths"),
     "optimizer": Kind(
-        "hla_vit.training.optimizers", "params lr weight_decay fused foreach capturable differentiable"
+        "hla_vit.training.optimizers",
+        "params lr weight_decay precision fused foreach capturable differentiable",
     ),
     "metric": Kind("hla_vit.evaluation.metrics", "probabilities labels classes"),
     "reader": Kind("hla_vit.packing.readers"),

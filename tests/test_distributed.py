@@ -133,13 +133,14 @@ def test_a_run_moves_between_world_sizes_and_between_zero_and_ddp(data, tmp_path
     assert result(tmp_path / "moved")["world_size"] == 4
 
 
-def test_any_elementwise_optimizer_moves_between_zero_and_ddp(data, tmp_path):
-    settings = FROZEN | {"train__optimizer": "radam", "train__ema": 0.5, "train__freeze": "stem"}
+@pytest.mark.parametrize(("optimizer", "ranks", "stage"), [("radam", 2, 2), ("muon", 2, 2), ("muon", 4, 1)])
+def test_other_optimizers_move_between_zero_and_ddp(data, tmp_path, optimizer, ranks, stage):
+    settings = FROZEN | {"train__optimizer": optimizer, "train__ema": 0.5, "train__freeze": "stem"}
     settings |= {"train__max_steps": 9, "train__checkpoint_every": 3, "train__lr": 1e-2}
     train(data, tmp_path / "whole", **settings)
     train_until(3, data, moved := tmp_path / "moved", **settings)
-    arguments = flags(data, moved, train__zero_stage=2, **settings)
-    run_ranks(2, [6, tmp_path / "images", *arguments], program=["-m", "tests.recording_rank"])
+    arguments = flags(data, moved, train__zero_stage=stage, **settings)
+    run_ranks(ranks, [6, tmp_path / "images", *arguments], program=["-m", "tests.recording_rank"])
     train(data, moved, **settings)
     for name in ("loss", "grad_norm"):
         ours, expected = ([line[name] for line in metrics(run)] for run in (moved, tmp_path / "whole"))
@@ -147,9 +148,9 @@ def test_any_elementwise_optimizer_moves_between_zero_and_ddp(data, tmp_path):
     assert weight_gap(moved, tmp_path / "whole") < 1e-4
 
 
-@pytest.mark.parametrize("name", sorted(registry.parts("optimizer")))
+@pytest.mark.parametrize("name", sorted(registry.parts("optimizer").keys() - {"muon"}))
 def test_zero_refuses_the_optimizers_that_need_whole_tensors(name):
-    needs_whole_tensors = name in ("adafactor", "lamb", "muon")
+    needs_whole_tensors = name in ("adafactor", "lamb")
     with pytest.raises(UserError, match="cannot shard") if needs_whole_tensors else nullcontext():
         check_shardable(TrainConfig(optimizer=name))
 

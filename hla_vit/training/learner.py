@@ -118,7 +118,7 @@ class Learner:
         return list(map(self.teacher, parts)) if self.teacher else parts
 
     def segments(self, batch: Batch) -> Segments[None]:
-        """From bytes to new weights. With Adam and without ZeRO, the host never waits for the device."""
+        """From bytes to new weights. With a fused optimizer and no ZeRO, the host never waits."""
         losses, gradient_norm, finite = yield from self.replicas.update(self.micro_batches(batch))
         self.guard.record(torch.cat([losses, gradient_norm[None]]), finite)
         if decay := self.config.train.ema:

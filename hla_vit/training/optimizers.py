@@ -13,12 +13,14 @@ from hla_vit.config import TrainConfig
 from hla_vit.errors import UserError, first_line, some
 from hla_vit.model.network import HlaVit, blocks_of
 from hla_vit.registry import register
+from hla_vit.training.muon import Muon
 
 for _name in "AdamW Adam SGD RAdam NAdam Adamax RMSprop Adagrad Adadelta Adafactor ASGD".split():
     register("optimizer", _name.lower())(getattr(torch.optim, _name))
+register("optimizer", "muon")(Muon)
 
 
-# These three are timm's, which takes a second to import.
+# These two are timm's, which takes a second to import.
 @register("optimizer", "lamb")
 def lamb(params: Any, lr: float, betas: tuple[float, float] = (0.9, 0.999)) -> Optimizer:
     from timm.optim import Lamb
@@ -33,21 +35,13 @@ def lion(params: Any, lr: float, betas: tuple[float, float] = (0.9, 0.99)) -> Op
     return Lion(params, lr, betas=betas)
 
 
-@register("optimizer", "muon")
-def muon(params: Any, lr: float, momentum: float = 0.95, nesterov: bool = False) -> Optimizer:
-    """Unlike torch's, it takes convolutions, and leaves vectors to AdamW."""
-    from timm.optim import Muon
-
-    return Muon(params, lr, momentum=momentum, nesterov=nesterov)
-
-
 def is_fused(train: TrainConfig) -> bool:
-    """Fused Adam clips, unscales and skips on the device. Any other optimizer needs the host to decide."""
-    return registry.find("optimizer", train.optimizer) in (torch.optim.AdamW, torch.optim.Adam)
+    """Fused Adam and Muon clip, unscale and skip on the device. Any other needs the host to decide."""
+    return registry.find("optimizer", train.optimizer) in (torch.optim.AdamW, torch.optim.Adam, Muon)
 
 
-def build_optimizer(groups: Iterable[Mapping[str, Any]], train: TrainConfig) -> Optimizer:
-    supplied = {"params": list(groups), "lr": train.lr, "weight_decay": train.weight_decay}
+def build_optimizer(groups: Iterable[Mapping[str, Any]], train: TrainConfig, precision: str) -> Optimizer:
+    supplied = dict(params=list(groups), lr=train.lr, weight_decay=train.weight_decay, precision=precision)
     if is_fused(train):
         supplied["fused"] = True
     try:

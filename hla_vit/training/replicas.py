@@ -35,7 +35,7 @@ class Replicas:
         self.runtime, self.train, self.objective, self.guard = runtime, runtime.train, objective, guard
         self.parameters: dict[str, nn.Parameter] = objective.learning()
         groups = optimizers.parameter_groups(objective.network, self.parameters, self.train)
-        self.optimizer: Any = optimizers.build_optimizer(groups, self.train)
+        self.optimizer: Any = optimizers.build_optimizer(groups, self.train, runtime.precision)
         self.fused = optimizers.is_fused(self.train)
         self._distribute()
         self._lr_scales = [group["lr_scale"] for group in self.optimizer.param_groups]

@@ -1,9 +1,11 @@
 """Data-parallel updates under DeepSpeed's ZeRO, which gives each rank a slice of the optimizer state."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from hla_vit.config import TrainConfig
@@ -11,6 +13,7 @@ from hla_vit.data.batch import Batch
 from hla_vit.errors import UserError
 from hla_vit.training import optimizers
 from hla_vit.training.batchnorm import SyncedBatchNorm
+from hla_vit.training.muon import Muon
 from hla_vit.training.replicas import Replicas, Segments, States, Update
 
 
@@ -18,7 +21,8 @@ class ZeroReplicas(Replicas):
     """The engine exchanges, clips and updates inside the last backward pass, so this cannot be recorded."""
 
     def _distribute(self) -> None:
-        check_shardable(self.train)
+        if not isinstance(self.optimizer, Muon):
+            check_shardable(self.train)
         self.accelerator = self.runtime.accelerator
         self._names = {parameter: name for name, parameter in self.parameters.items()}
         self._groups = [list(group["params"]) for group in self.optimizer.param_groups]
@@ -28,6 +32,22 @@ class ZeroReplicas(Replicas):
         settings["overlap_comm"] = self.runtime.device.type == "cuda" and not synchronised
         self.engine = self.accelerator.prepare(self.objective, self.optimizer)[0]
         self.optimizer = self.engine.optimizer.optimizer  # Its parameters are now one flat slice a group.
+        if isinstance(self.optimizer, Muon):
+            self.optimizer.updates_of_slice = {
+                flat: partial(self._muon_updates, parameters) for flat, parameters in self._slices()
+            }
+
+    def _muon_updates(self, matrices: list[nn.Parameter], momenta: Tensor) -> Tensor:
+        """Gathers a group's momentum, and orthogonalises the matrices that reach into this rank's slice."""
+        size, first = momenta.numel(), momenta.numel() * self.runtime.rank
+        whole = momenta.new_empty(size * self.runtime.world_size)
+        dist.all_gather(list(whole.split(size)), momenta.flatten())
+        for matrix in matrices:
+            start = int(matrix.storage_offset())  # ZeRO has made it a view of the flat group.
+            if start < first + size and first < start + matrix.numel():
+                own = whole[start : start + matrix.numel()].view(1, *matrix.shape)
+                own.copy_(self.optimizer.updates(own))
+        return whole[first : first + size].view_as(momenta)
 
     def update(self, micro_batches: Sequence[Batch]) -> Segments[Update]:
         yield from ()
@@ -109,7 +129,7 @@ def check_shardable(train: TrainConfig) -> None:
             ]
 
         parameters = list(map(nn.Parameter, pieces(weights)))
-        shards = [optimizers.build_optimizer([{"params": [each]}], train) for each in parameters]
+        shards = [optimizers.build_optimizer([{"params": [each]}], train, "fp32") for each in parameters]
         for gradient in gradients:
             for parameter, shard, piece in zip(parameters, shards, pieces(gradient), strict=True):
                 parameter.grad = piece
