@@ -281,6 +281,15 @@ def test_distillation_follows_hintons_definition(data, finished_run):
     assert learner.objective(batch)[0].item() == pytest.approx(expected.item(), rel=1e-4)
 
 
+def test_a_teacher_takes_one_pass_even_if_it_predicts_from_mirror_images_too(data, tmp_path):
+    train(data, tmp_path, train__max_steps=1, model__flip_average=True)
+    learner, (batch,) = learner_and_batches(data, 1, train__teacher=str(tmp_path))
+    passes = []
+    learner.teacher.network.register_forward_pre_hook(lambda _, inputs: passes.append(len(inputs[0])))
+    learner.micro_batches(batch)
+    assert passes == [len(batch.images)]
+
+
 def test_patience_ends_a_run_that_no_longer_gains_also_when_resumed(data, tmp_path):
     settings = {"train__patience": 3, "eval__every": 1, "train__lr": 1e-12, "train__batch_norm": "frozen"}
     train_until(3, data, tmp_path, train__checkpoint_every=1, **settings)

@@ -6,6 +6,7 @@ from hla_vit import hardware, hub, speed
 from hla_vit.data.batch import Batch
 from hla_vit.data.transforms import resize
 from hla_vit.errors import UserError, some
+from hla_vit.model.network import stack_logits
 from hla_vit.model.saved import load_model
 
 
@@ -26,7 +27,10 @@ class Teacher:
 
     @torch.no_grad()
     def __call__(self, batch: Batch) -> Batch:
-        """Adds the target `teacher`: its logits for the very images that the student sees."""
+        """Adds the target `teacher`: its logits for the very images that the student sees.
+
+        Their mirror images are left out, since the teacher's pass can cost more than the student's step.
+        """
         with hardware.autocast(batch.images.device, self.precision):
-            logits = self.network.predict(resize(batch.images, self.network.config.image_size))
+            logits = stack_logits(self.network(resize(batch.images, self.network.config.image_size)))
         return batch._replace(targets=batch.targets | {"teacher": self.network.fuse(logits)[:, self.columns]})
