@@ -3,6 +3,7 @@
 import gc
 import os
 import re
+import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -75,8 +76,25 @@ def _out_of_memory(config: Config) -> str:
 
 
 def _fits(config: Config, images: int) -> bool:
-    """Tries one pass on this rank alone."""
+    """oneDNN crashes, or fails from then on, if memory runs out while it compiles a kernel.
+
+    So a CPU's trial runs in a fork, which starts with this process's memory in use.
+    """
     gc.collect()
+    if torch.cuda.is_available() or sys.platform != "linux":
+        return _try_pass(config, images)
+    if child := os.fork():
+        return os.waitpid(child, 0)[1] == 0
+    fits = False
+    try:
+        torch.set_num_threads(1)  # A fork has lost OpenMP's threads, and would wait for them.
+        fits = _try_pass(config, images)
+    finally:
+        os._exit(0 if fits else 1)
+
+
+def _try_pass(config: Config, images: int) -> bool:
+    """On this rank alone."""
     device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
     try:
         precision = hardware.resolve_precision(config.train.precision, device)
