@@ -41,7 +41,8 @@ def is_fused(train: TrainConfig) -> bool:
 
 
 def build_optimizer(groups: Iterable[Mapping[str, Any]], train: TrainConfig, precision: str) -> Optimizer:
-    supplied = dict(params=list(groups), lr=train.lr, weight_decay=train.weight_decay, precision=precision)
+    supplied: dict[str, Any] = {"params": list(groups), "precision": precision}
+    supplied |= {"lr": train.lr, "weight_decay": train.weight_decay}
     if is_fused(train):
         supplied["fused"] = True
     try:
