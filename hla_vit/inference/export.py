@@ -91,12 +91,16 @@ def _explained() -> Iterator[None]:
         ) from error
 
 
-def export_onnx(model: TrainedModel, path: Path, embeddings: bool = False) -> float:
-    """Returns the largest difference from PyTorch's results; a file that differs is not kept."""
+def check_destination(path: Path) -> None:
     if path.suffix.lower() != ".onnx":
         raise UserError(f"{path} does not end in .onnx. Name the file to write, such as model.onnx.")
     check_folder(path.parent)
     check_ours([path], _is_our_export)
+
+
+def export_onnx(model: TrainedModel, path: Path, embeddings: bool = False) -> float:
+    """Returns the largest difference from PyTorch's results; a file that differs is not kept."""
+    check_destination(path)
     pixels, names = _test_images(model), output_names(model, embeddings)
     for noisy in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(noisy).setLevel(logging.ERROR)
