@@ -1,6 +1,7 @@
 """What this machine accelerates, and the process settings that let it."""
 
 import ctypes
+import math
 import os
 import platform
 import time
@@ -61,11 +62,14 @@ def peak_flops(device: torch.device, precision: str) -> float:
         (matrix @ matrix.T)[0, 0].item()
         return time.perf_counter() - start
 
+    times = [math.inf]
     for side in (2**power for power in range(6, 14)):
         # Not zeros, on which a GPU draws less power and runs faster than it ever does in training.
         matrix = (
             torch.linspace(0, side**2, side**2, device=device).sin_().view(side, side).to(DTYPES[precision])
         )
-        if (best := min(seconds(matrix) for _ in range(3))) > 0.004:
+        times.append(min(seconds(matrix) for _ in range(3)))
+        # A time that does not grow with the matrix is a wait for a busy core, not arithmetic.
+        if times[-1] > max(0.004, 3 * times[-2]):
             break
-    return 2 * side**3 / best
+    return 2 * side**3 / times[-1]

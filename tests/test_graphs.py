@@ -4,6 +4,7 @@ import bz2
 import json
 import random
 from itertools import islice
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -12,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from hla_vit import hardware
 from hla_vit.model.network import HlaVit
 from hla_vit.speed.cpu_graph import CpuGraph
 from hla_vit.training import checkpoint
@@ -185,6 +187,18 @@ def test_the_log_says_where_the_time_goes_and_a_switch_writes_a_trace(data, tmp_
     (trace,) = (tmp_path / "profile").iterdir()
     names = [event["name"] for event in json.loads(trace.read_text())["traceEvents"]]
     assert names.count("Optimizer.step#AdamW.step") == 5
+
+
+def test_waiting_for_a_busy_core_does_not_pass_for_the_devices_peak(monkeypatch):
+    now, product = [0.0], torch.Tensor.__matmul__
+
+    def at_10_gflops_after_a_wait(left, right):
+        now[0] += 0.005 + 2 * len(left) ** 3 / 1e10
+        return product(left, right)
+
+    monkeypatch.setattr(torch.Tensor, "__matmul__", at_10_gflops_after_a_wait)
+    monkeypatch.setattr(hardware, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    assert 0.8e10 < hardware.peak_flops.__wrapped__(torch.device("cpu"), "fp32") < 1e10
 
 
 @pytest.mark.parametrize("select", ["accuracy", "last"])
