@@ -87,14 +87,14 @@ class Muon(torch.optim.AdamW):
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        groups = self.param_groups
+        groups, alike = self.param_groups, defaultdict(list)
         for group in groups:
-            by_shape = defaultdict(list)
             for parameter in group["params"]:
                 if group["matrices"] and parameter.grad is not None:
-                    by_shape[parameter.shape].append(parameter)
-            for alike in by_shape.values():
-                self._move(alike, group["lr"], group["weight_decay"])
+                    updates = self.updates_of_slice.get(parameter, self.updates)
+                    alike[parameter.shape, updates].append((parameter, group))
+        for (_, updates), members in alike.items():
+            self._move(members, updates)
         self.param_groups = [group for group in groups if not group["matrices"]]
         try:
             super().step()
@@ -107,19 +107,20 @@ class Muon(torch.optim.AdamW):
         updates = orthogonalise(matrices, by_gram=matrices.is_cpu and not self.in_bf16).to(momenta.dtype)
         return updates.mul_(_UPDATE_RMS * max(matrices.shape[1:]) ** 0.5).reshape(momenta.shape)
 
-    def _move(self, parameters: list[Any], lr: Any, weight_decay: float) -> None:
-        """Matrices of one shape move together. A skipped step multiplies each change by 0."""
-        gradients = torch.stack([parameter.grad for parameter in parameters])
+    def _move(self, members: list[tuple[Any, dict[str, Any]]], updates: Callable[[Tensor], Tensor]) -> None:
+        """Matrices of one shape move together, whatever their groups. A skipped step changes nothing."""
+        gradients = torch.stack([parameter.grad for parameter, _ in members])
         taken = gradients.new_ones(()) if self.found_inf is None else 1 - self.found_inf
         if self.grad_scale is not None:
             gradients /= self.grad_scale
         gradients.nan_to_num_(0, 0, 0).mul_(taken)
-        for parameter, gradient in zip(parameters, gradients, strict=True):
+        share = taken * (1 - self.momentum)
+        for (parameter, _), gradient in zip(members, gradients, strict=True):
             state = self.state[parameter]
             if not state:
                 state["momentum_buffer"] = torch.zeros_like(parameter)
-            average = state["momentum_buffer"].lerp_(gradient, taken * (1 - self.momentum))
+            average = state["momentum_buffer"].lerp_(gradient, share)
             gradient.lerp_(average, self.momentum if self.nesterov else 1.0)
-        updates, lr = self.updates_of_slice.get(parameters[0], self.updates)(gradients), lr * taken
-        for parameter, update in zip(parameters, updates.mul_(lr), strict=True):
-            parameter.mul_(1 - lr * weight_decay).sub_(update)
+        for (parameter, group), update in zip(members, updates(gradients), strict=True):
+            update.add_(parameter, alpha=group["weight_decay"])
+            parameter.addcmul_(update, group["lr"] * taken, value=-1)
