@@ -1,4 +1,4 @@
-# `small` with a shorter, lighter recipe, for the measurements that take many runs.
+# `small` with a shorter, lighter AdamW recipe, for the measurements that take many runs.
 preset: small
 model:
   flip_average: false
@@ -9,4 +9,7 @@ augment:
   erase: 0
 train:
   epochs: 10
+  optimizer: adamw
+  lr: 5.0e-3
+  warmup: 0.15
   weight_decay: 0.05

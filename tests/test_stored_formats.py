@@ -6,6 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import hla_vit
+from hla_vit.config import parse, recipe
 from hla_vit.data.index import Pack
 from tests.helpers import ROOT, cli, losses, metrics, refusal
 
@@ -28,3 +29,12 @@ def test_a_stored_checkpoint_resumes_to_its_stored_losses(stored, tmp_path):
     assert "layer_decay was 1.0, now 0.5" in refusal(*command, "--train.layer_decay=0.5")
     assert "step 3" in cli(*command)
     assert metrics(run)[0]["step"] == 4 and losses(run) == pytest.approx(losses(stored)[3:], abs=1e-3)
+
+
+@pytest.mark.parametrize("stored", RELEASES, ids=lambda path: path.name)
+def test_a_stored_config_keeps_its_optimizer_though_its_preset_has_another_now(stored, tmp_path):
+    original = stored / "unfinished-run/config.yaml"
+    (file := tmp_path / "config.yaml").write_text(original.read_text().replace("t: demo", "t: small"))
+    assert parse(["--preset=small"]).train.optimizer != "adamw"
+    config = parse(["--config", str(file), "--model.flip_average=false"])
+    assert config.preset == "small" and recipe(config) == recipe(parse(["--config", str(original)]))

@@ -133,9 +133,16 @@ def _resolve(own: list[Layer]) -> Config:
     if name not in (known := sorted(path.stem for path in PRESETS.glob("*.yaml"))):
         raise UserError(f"There is no preset '{name}'. Choose one of {', '.join(known)}.")
     base = [flatten(Config()), read_settings(PRESETS / f"{name}.yaml")]
+    if any(layer.get("preset") == name and _is_record_of_format_1(layer) for layer in own):
+        base.append({"train.optimizer": "adamw"})  # The only one then, whatever the preset has now.
     if origin := asked.get("model.init"):
         base.append(_network_of(origin, Config(out=asked.get("out"), preset=name).run_folder))
     return _finish(_merge([*base, *own, {"preset": name}]))
+
+
+def _is_record_of_format_1(layer: Layer) -> bool:
+    """A config.yaml or best.yaml lists even the rarest settings, and since format 2 the plug-ins too."""
+    return layer.keys() >= {"model.eca_kernel", "train.timeout_s"} and "plugins" not in layer
 
 
 def _network_of(origin: str, run: Path) -> Layer:

@@ -13,10 +13,11 @@ augment:
   shift: 0.07
   erase: 0.25
 train:
-  epochs: 17
-  lr: 5.0e-3
+  epochs: 16
+  optimizer: muon
+  lr: 8.0e-3
   schedule: linear
-  warmup: 0.15
+  warmup: 0.05
   weight_decay: 0.1
   label_smoothing: 0
   soft_labels: true
