@@ -1,11 +1,16 @@
 """Each speed-up against the plain way. test_network.py does the same for the whole network."""
 
+import copy
+
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from hla_vit.config import preset
 from hla_vit.model.network import HlaVit
+from hla_vit.speed import narrow_maps
 from hla_vit.speed.compiling import Workload, seconds_saved, should_compile
 from hla_vit.speed.prelu import VectorisedPReLU
 from hla_vit.training.objective import training_flop
@@ -80,3 +85,19 @@ def test_the_cpus_prelu_matches_torchs(dtype, tolerance):
         for output in (layer(features), F.prelu(features.float(), layer.weight))
     )
     torch.testing.assert_close(ours, torchs, rtol=tolerance, atol=tolerance)
+
+
+@given(st.integers(1, 3), st.integers(1, 9), st.integers(1, 7), st.integers(1, 2))
+def test_the_gradients_on_narrow_maps_match_torchs(images, height, width, stride):
+    torch.manual_seed(0)
+    ours = copy.deepcopy(plain := torch.nn.Conv2d(64, 72, 3, stride, 1, bias=False))
+    narrow_maps.speed_up(ours)
+    features = torch.randn(images, 64, height, width, requires_grad=True)
+    with torch.autocast("cpu"):
+        output = ours(features)
+    assert output.grad_fn.name() == "_ConvolutionBackward"
+    upstream = torch.randn_like(output)
+    gradients = torch.autograd.grad(output, [features, ours.weight], upstream)
+    expected = torch.autograd.grad(plain(features), [features, plain.weight], upstream)
+    for got, wanted in zip(gradients, expected, strict=True):
+        assert (got - wanted).norm() < 0.01 * wanted.norm()

@@ -16,6 +16,7 @@ PRIVATE = [
     "torch._foreach_div_",
     "torch._foreach_mul_",
     "torch._dynamo.config.recompile_limit",
+    "torch.cpu._is_amx_tile_supported",
     "torch.cpu._is_avx512_bf16_supported",
     "torch.utils._python_dispatch.TorchDispatchMode",
     "torch.utils._pytree.tree_leaves",

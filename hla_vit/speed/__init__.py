@@ -5,7 +5,7 @@ from torch import nn
 
 from hla_vit.model.encoder import Encoder
 from hla_vit.model.network import HlaVit
-from hla_vit.speed import winograd
+from hla_vit.speed import narrow_maps, winograd
 from hla_vit.speed.class_token import ClassTokenBlock
 from hla_vit.speed.prelu import VectorisedPReLU
 
@@ -27,6 +27,7 @@ def adapt(network: HlaVit, device: torch.device, precision: str, channels_last: 
         # In bf16 and at these lengths, two plain products are three times as fast as the CPU's fused kernel.
         if precision == "bf16" and hasattr(module, "fused_attn"):
             module.fused_attn = False  # type: ignore[assignment]
-    if winograd.suits(device, precision):
-        winograd.speed_up(network.backbone)
+    for method in (winograd, narrow_maps):
+        if method.suits(device, precision):
+            method.speed_up(network.backbone)
     return network

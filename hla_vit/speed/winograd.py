@@ -10,11 +10,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from hla_vit.speed.convolutions import plain_3x3_layers
+
 # Small and near each other's reciprocals, which keeps the relative error near 3e-6.
 _POINTS = (0, 1, -1, 0.5, -2, 2, -0.5)
 _TILE_LENGTHS = (4, 5, 6)
-# Below these, transforming the maps or the kernel costs more than it saves.
-_ENOUGH_CHANNELS, _ENOUGH_POSITIONS = 64, 1024
+# Below this, transforming the kernel costs more than it saves.
+_ENOUGH_POSITIONS = 1024
 # Keeps the transformed maps small enough for the allocator to reuse their memory.
 _VALUES_AT_ONCE = 2**21
 _AVX2_ONLY = torch.backends.cpu.get_cpu_capability() == "AVX2"
@@ -94,11 +96,6 @@ class WinogradConv2d(nn.Conv2d):
 
 
 def speed_up(backbone: nn.Module) -> None:
-    for layer in backbone.modules():
-        if (
-            type(layer) is nn.Conv2d
-            and (layer.kernel_size, layer.padding, layer.padding_mode) == ((3, 3), (1, 1), "zeros")
-            and (layer.stride, layer.dilation, layer.groups, layer.bias) == ((1, 1), (1, 1), 1, None)
-            and min(layer.in_channels, layer.out_channels) >= _ENOUGH_CHANNELS
-        ):
+    for layer in plain_3x3_layers(backbone):
+        if layer.stride == (1, 1):
             layer.__class__ = WinogradConv2d
