@@ -38,6 +38,7 @@ ALONE = {
     "ViT backbone": ({"model__backbone": "test_vit", "model__backbone_drop_path": 0.2}, AUTO, True),
     "every recipe setting": (EVERY_SETTING, AUTO, True),
     "SGD": ({"train__optimizer": "sgd", "train__optimizer__momentum": 0.9}, AUTO, True),
+    "Muon": ({"train__optimizer": "muon"}, AUTO, True),
 }
 TOGETHER = {
     "graphs": (FROZEN, {"train__accumulation": 2}, True),
