@@ -6,12 +6,10 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from importlib import import_module
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from hla_vit import plugins
 from hla_vit.errors import UserError, some
-
-Part = TypeVar("Part")
 
 
 class Kind(NamedTuple):
@@ -37,7 +35,7 @@ _parts: dict[str, dict[str, Any]] = {kind: {} for kind in KINDS}
 _plugins: dict[tuple[str, str], plugins.Plugin] = {}
 
 
-def register(kind: str, name: str) -> Callable[[Part], Part]:
+def register[Part](kind: str, name: str) -> Callable[[Part], Part]:
     """A decorator that makes a class or function available under `name`."""
     if kind not in KINDS:
         raise UserError(f"There is no kind of part called '{kind}'. Choose one of {', '.join(KINDS)}.")

@@ -60,7 +60,7 @@ def _sign_test(differences: np.ndarray) -> float:
 def holm(p_values: Sequence[float], comparisons: int) -> list[float]:
     """Holm's adjustment. `comparisons` may count further ones that were not made."""
     adjusted, highest = [1.0] * len(p_values), 0.0
-    for rank, index in enumerate(np.argsort(p_values)):
+    for rank, index in enumerate(np.argsort(p_values).tolist()):
         highest = max(highest, (comparisons - rank) * p_values[index])
         adjusted[index] = min(1.0, highest)
     return adjusted

@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -14,12 +13,12 @@ from hla_vit.data.batch import Batch
 from hla_vit.data.index import Split
 from hla_vit.data.order import SampleOrder
 
-Key = TypeVar("Key")
-Value = TypeVar("Value")
 _READ_AHEAD = 3
 
 
-def read_ahead(read: Callable[[Key], Value], keys: Iterable[Key], device: torch.device) -> Iterator[Value]:
+def read_ahead[Key, Value](
+    read: Callable[[Key], Value], keys: Iterable[Key], device: torch.device
+) -> Iterator[Value]:
     # Without its device set, the thread would open a context on the first GPU to pin memory.
     set_device = (lambda: torch.cuda.set_device(device)) if device.index and device.type == "cuda" else None
     with ThreadPoolExecutor(1, initializer=set_device) as thread:

@@ -119,7 +119,7 @@ def classification_scores(
     per_class = {
         name: {
             "count": int(count),
-            "precision": float(hits / max(1, guesses)),
+            "precision": float(hits / (guesses or 1)),
             "recall": float(hits / count),
             "f1": float(2 * hits / (count + guesses)),
         }

@@ -67,7 +67,7 @@ def draw_tsne(path: Path, points: np.ndarray, scored: Scored) -> None:
     valence = None if scored.classes or scored.true_affect is None else scored.true_affect[:, 0]
     if valence is not None:
         drawn &= np.isfinite(valence)
-    style = {"s": np.clip(12_000 / max(1, drawn.sum()), 5, 30), "linewidths": 0, "alpha": 0.8}
+    style = {"s": np.clip(12_000 / (drawn.sum() or 1), 5, 30), "linewidths": 0, "alpha": 0.8}
     labels = np.unique(scored.labels[drawn])
     with new_figure(6.4, 4.8) as figure:
         axes = figure.subplots()

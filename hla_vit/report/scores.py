@@ -43,7 +43,7 @@ def _confusions(classes: Sequence[str], confusion: Sequence[Sequence[int]]) -> P
     commonest = np.argsort(-counts, axis=None, kind="stable")[:_LARGEST_HEATMAP]
     rows = [
         [classes[true], classes[predicted], f"{counts[true, predicted]:,}"]
-        for true, predicted in zip(*np.unravel_index(commonest, counts.shape), strict=True)
+        for true, predicted in (divmod(cell, len(classes)) for cell in commonest.tolist())
         if counts[true, predicted]
     ]
     return Table(["commonest mistakes: true", "predicted", "images"], rows, left=2)

@@ -40,7 +40,7 @@ class Objective(nn.Module):
     term_weights: Tensor
 
     def __init__(
-        self, config: Config, network: HlaVit, classes: list[str], class_counts: list[float], precision: str
+        self, config: Config, network: HlaVit, classes: list[str], class_counts: list[int], precision: str
     ) -> None:
         super().__init__()
         train = config.train

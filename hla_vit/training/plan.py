@@ -94,7 +94,7 @@ class Plan:
         )
 
     @property
-    def class_counts(self) -> list[float]:
+    def class_counts(self) -> list[int]:
         """How often the first epoch shows each class."""
         labels = self.images.labels[self.order.rows_of_epoch(0, self.order.images)]
         return np.bincount(labels, minlength=len(self.images.pack.classes)).tolist()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +15,7 @@ from hla_vit.training.guard import Guard
 from hla_vit.training.objective import Objective
 from hla_vit.training.runtime import Runtime
 
-Result = TypeVar("Result")
-Segments = Generator[Callable[[], object], None, Result]
+type Segments[Result] = Generator[Callable[[], object], None, Result]
 """Work on the device, which yields each call that the host must make in between. See `speed.graphs`."""
 States = dict[str, dict[str, Any]]
 """The optimizer's state, by parameter name and key."""

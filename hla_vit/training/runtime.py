@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from importlib.util import find_spec
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,7 +20,6 @@ from hla_vit.errors import UserError
 from hla_vit.training import launcher, node
 from hla_vit.training.votes import Votes
 
-Result = TypeVar("Result")
 # Starting may include copying a dataset to each node.
 STARTUP_PATIENCE = 12
 
@@ -77,7 +76,7 @@ class Runtime:
                 kwargs_handlers=[group] if self.world_size > 1 or plugin else None,
             )
 
-    def gather(self, value: Result, starting: bool = False) -> list[Result]:
+    def gather[Result](self, value: Result, starting: bool = False) -> list[Result]:
         """Every rank's value, on every rank."""
         if self.world_size == 1:
             return [value]
@@ -85,7 +84,7 @@ class Runtime:
         dist.all_gather_object(values, value, self._patient_hosts if starting else self._hosts)
         return values
 
-    def on_main(self, action: Callable[[], Result], starting: bool = False) -> Result:
+    def on_main[Result](self, action: Callable[[], Result], starting: bool = False) -> Result:
         """Runs on the first rank; all ranks get its result, or its refusal."""
         outcome: Any = None
         if self.is_main:

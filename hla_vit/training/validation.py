@@ -4,7 +4,7 @@ import time
 from collections.abc import Generator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,8 +19,7 @@ from hla_vit.training import batchnorm
 from hla_vit.training.learner import Learner
 from hla_vit.training.plan import Plan
 
-Result = TypeVar("Result")
-WithNotices = Generator[Notice, None, Result]
+type WithNotices[Result] = Generator[Notice, None, Result]
 _BATCHES_AT_ONCE = {"cpu": 4, "cuda": 64}
 _SILENCE_S = 20
 
