@@ -42,9 +42,8 @@ def test_an_installed_copy_runs_the_demo_from_another_folder(tmp_path, kind):
     assert str(site) in finish(start(sys.executable, "-c", "import hla_vit; print(hla_vit)", **elsewhere))
     assert "train.sbatch" in finish(start(site / "bin/hla-vit", "templates", **elsewhere))
     length = ["--model.predicts=both"] if kind == "wheel" else ["--train.max_steps=3"]
-    assert "synthetic" in finish(
-        start("accelerate", "launch", "-m", "hla_vit", "train", *length, **elsewhere)
-    )
+    output = finish(start("accelerate", "launch", "-m", "hla_vit", "train", *length, **elsewhere))
+    assert "synthetic" in output and output.rstrip().endswith("runs/demo")
     assert result(tmp_path / "runs/demo")["test"]["accuracy"] > (0.9 if kind == "wheel" else 0)
     assert kind == "git" or result(tmp_path / "runs/demo")["test"]["affect"]["ccc"] > 0.8
 

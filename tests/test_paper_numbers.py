@@ -30,7 +30,9 @@ def test_f1_and_precision_are_scikit_learns(seed, images, classes):
     random = np.random.RandomState(seed)
     logits, labels = random.randn(images, classes), random.randint(classes, size=images)
     scores = classification_scores(logits, labels, list(map(str, range(classes))))
-    precision, _, f1, _ = reference.precision_recall_fscore_support(labels, logits.argmax(1), zero_division=0)
+    precision, _, f1, _ = reference.precision_recall_fscore_support(
+        labels, logits.argmax(1), average=None, zero_division=0
+    )
     assert (scores["macro_precision"], scores["macro_f1"]) == pytest.approx((precision.mean(), f1.mean()))
     expected = dict(zip(map(str, np.union1d(labels, logits.argmax(1))), precision, strict=True))
     assert all(each["precision"] == expected[name] for name, each in scores["per_class"].items())

@@ -67,7 +67,7 @@ def test_joined_packs_match_classes_by_name_and_keep_their_pixels(data, people):
     joined = Joined([first, second], ["faces", "people"]).split("train")
     assert joined.pack.classes == [*first.classes, "pain"] and joined.pack.pixels == first.pixels
     assert [joined.pack.classes[label] for label in joined.labels] == column(joined, "label")
-    assert np.array_equal(joined.vote_shares.argmax(1), joined.labels)
+    assert joined.vote_shares is None
     enlarged, own = joined.read([84 + 5, 3])
     assert np.array_equal(own, first.split("train").read([3])[0]) and np.ptp(enlarged, axis=2).max() == 0
     assert enlarged.mean() == pytest.approx(second.split("train").read([5]).mean(), abs=1)
@@ -82,6 +82,7 @@ def test_joined_packs_keep_their_votes(data, faces, tmp_path):
     (tmp_path / "source/votes.csv").write_text("\n".join(["image,contempt,angry", *rows]))
     cli("pack", tmp_path / "source", tmp_path / "voted")
     joined = Joined([Pack(data), Pack(tmp_path / "voted")], ["a", "b"]).split("train")
+    assert np.array_equal(joined.vote_shares.argmax(1), joined.labels)
     anger = joined.vote_shares[84:, joined.pack.classes.index("anger")]
     assert sorted(set(anger.round(3).tolist())) == pytest.approx([0.2, 0.8]) and np.allclose(
         joined.vote_shares.sum(1), 1

@@ -77,7 +77,14 @@ def prepare_process() -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages for CPU tensors; torch reads it once.
     # torch's import makes a million lasting objects. Scanning them, then and at exit, takes a second.
     gc.set_threshold(20_000, 10, 100)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
+
+
+def _skip_last_collection() -> None:
+    gc.freeze()
+    if "triton" in sys.modules:  # As the very last act, its bindings would list those objects as leaks.
+        sys.stderr = os.fdopen(os.dup(2), "w", buffering=1)  # Python's own messages still show.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
 def _format_warning(message: Warning | str, *_: object, **__: object) -> str:

@@ -1,2 +1,2 @@
-# The paper's stated settings are the defaults in hla_vit/config.py.
+# The paper's stated settings are the defaults in hla_vit/config/settings.py.
 preset: paper
