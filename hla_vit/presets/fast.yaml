@@ -1,5 +1,5 @@
-# The paper's network for a fifth of the paper preset's epochs, with the schedule and soft
-# targets of `small`, and the light augmentation that suits a short run.
+# The paper's network for a fifth of the paper preset's epochs, with a linear schedule, soft
+# targets, and the light augmentation that suits a short run.
 # Its rate is assumed for this network: over the run it sums to about the paper preset's.
 model:
   flip_average: true
