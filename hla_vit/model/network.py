@@ -41,7 +41,8 @@ class HlaVit(nn.Module):
         super().__init__()
         self.config, self.num_classes, self.layout = config, num_classes, layout
         self.backbone: Any = _build_backbone(config, layout)
-        supplied = {"channels": self.backbone.channels, "size": config.image_size // self.backbone.stride}
+        self.map_side: int = config.image_size // self.backbone.stride
+        supplied = {"channels": self.backbone.channels, "size": self.map_side}
         self.streams: dict[str, nn.Module] = {}
         for name in config.active_streams:
             arguments = config.arguments_of(f"streams.{name}")
@@ -53,9 +54,7 @@ class HlaVit(nn.Module):
         self.affect_heads = nn.ModuleDict()
         if config.has_affect:
             with torch.no_grad():
-                example = self.eval()._streams_on(
-                    torch.zeros(2, supplied["channels"], *[supplied["size"]] * 2)
-                )
+                example = self.eval()._streams_on(torch.zeros(2, supplied["channels"], *[self.map_side] * 2))
             self.train()
             for name, (features, _) in example.items():
                 self.affect_heads[f"{name}_stream"] = nn.Linear(features.shape[1], 2)

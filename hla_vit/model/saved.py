@@ -17,6 +17,7 @@ from hla_vit.errors import UserError, some
 from hla_vit.files import read_json, replacing, sha256_of, with_checksum, write_json
 from hla_vit.model.ir50 import LAYOUTS
 from hla_vit.model.network import HlaVit
+from hla_vit.model.positions import resampled
 from hla_vit.model.pretrained import Weights, load_exactly, read_weights
 from hla_vit.model.renaming import from_format_1
 from hla_vit.model.trained_on import (
@@ -172,9 +173,11 @@ def load_model(name: str | Path) -> TrainedModel:
 
 
 def continue_from(config: ModelConfig, classes: list[str], earlier: TrainedModel) -> HlaVit:
-    """All of a trained model for new classes. The heads keep the rows of classes of the same name."""
+    """All of a trained model, for new classes or another size. Heads keep the rows of same-named classes."""
     network = HlaVit(config, len(classes), earlier.network.layout)
     fresh, weights = network.state_dict(), earlier.network.state_dict()
+    if config.image_size != earlier.network.config.image_size:
+        weights = resampled(weights, earlier.network.map_side, network.map_side)
     if config.has_affect != earlier.network.config.has_affect:  # Those heads start anew, or are dropped.
         weights = {key: tensor for key, tensor in weights.items() if not key.startswith("affect_heads.")}
         weights |= {key: tensor for key, tensor in fresh.items() if key.startswith("affect_heads.")}

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from hla_vit.config import ModelConfig
 from hla_vit.errors import UserError
 from hla_vit.model.encoder import StochasticDepth
+from hla_vit.model.positions import resample
 from hla_vit.model.pretrained import Weights
 
 
@@ -85,14 +86,10 @@ class TransformerBackbone(TimmBackbone):
         return list(self.body.blocks)
 
     def translate(self, weights: Weights) -> Weights:
-        from timm.layers import resample_abs_pos_embed
-
         body, renamed = self.body, super().translate(weights)
         if "pos_embed" in weights and weights["pos_embed"].shape == self.native_positions:
             prefix = 0 if body.no_embed_class else body.num_prefix_tokens
-            renamed["body.pos_embed"] = resample_abs_pos_embed(
-                weights["pos_embed"], body.patch_embed.grid_size, num_prefix_tokens=prefix
-            )
+            renamed["body.pos_embed"] = resample(weights["pos_embed"], body.patch_embed.grid_size[0], prefix)
         return renamed
 
 
